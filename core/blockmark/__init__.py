@@ -1,0 +1,33 @@
+"""Marks LLM output with an id and finds that mark in text."""
+
+from typing import TYPE_CHECKING, Any
+
+from blockmark.detector import Detector, Stream
+from blockmark.errors import BlockmarkError, ConfigError, InputError
+from blockmark.keys import Key, Keyring
+from blockmark.result import Result
+from blockmark.schemes import Block
+
+if TYPE_CHECKING:
+    from blockmark.generation import marking as marking
+
+__all__ = [
+    "Block",
+    "BlockmarkError",
+    "ConfigError",
+    "Detector",
+    "InputError",
+    "Key",
+    "Keyring",
+    "Result",
+    "Stream",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Loaded on first use, because it needs torch.
+    if name == "marking":
+        from blockmark.generation import marking
+
+        return marking
+    raise AttributeError(f"module 'blockmark' has no attribute {name!r}")

@@ -1,0 +1,155 @@
+"""Runs a Hugging Face model on batches of prompts."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tokenizers.decoders import DecodeStream
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.generation.streamers import BaseStreamer
+from transformers.utils import logging as transformers_logging
+
+from blockmark.errors import ConfigError, InputError
+from blockmark.generation.hook import marking
+from blockmark.keys import Key, Keyring
+from blockmark.text.tokenizer import load_tokenizer
+
+# Called with a prompt's place in the batch, its next token and the text which that token completes.
+# A token of None means that the text has ended.
+OnToken = Callable[[int, int | None, str], None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    max_tokens: int = 200
+    min_tokens: int = 0
+    temperature: float = 1.0
+    top_k: int = 50
+    top_p: float = 1.0
+
+    def __post_init__(self) -> None:
+        rules = {
+            "max-tokens must be at least 1": self.max_tokens >= 1,
+            "min-tokens must be between 0 and max-tokens": 0 <= self.min_tokens <= self.max_tokens,
+            "temperature must be 0 or more": 0 <= self.temperature < math.inf,
+            "top-k must be 0 (off) or more": self.top_k >= 0,
+            "top-p must be above 0 and at most 1": 0 < self.top_p <= 1,
+        }
+        for rule, holds in rules.items():
+            if not holds:
+                raise ConfigError(rule)
+
+    def arguments(self) -> dict[str, Any]:
+        lengths = {"max_new_tokens": self.max_tokens, "min_new_tokens": self.min_tokens, "num_beams": 1}
+        if self.temperature == 0:
+            return lengths | {"do_sample": False}
+        truncation = {"top_k": self.top_k, "top_p": self.top_p}
+        return lengths | truncation | {"do_sample": True, "temperature": self.temperature}
+
+
+class Generator:
+    def __init__(self, model: str, sampling: Sampling, *, chat: bool = False, seed: int | None = None) -> None:
+        self.name = model
+        self.sampling = sampling
+        self._chat = chat
+        self._text = load_tokenizer(model)
+        transformers_logging.disable_progress_bar()
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        try:
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(model)
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
+                model, dtype="auto" if device == "cuda" else torch.float32
+            )
+        except (OSError, ValueError) as error:
+            raise ConfigError(f"cannot load model {model!r}: {str(error).splitlines()[0]}") from None
+        self.model = loaded.to(device).eval()
+        if chat and not self._tokenizer.chat_template:
+            raise ConfigError(f"model {model} has no chat template; leave out --chat")
+        self._context = getattr(self.model.config.get_text_config(), "max_position_embeddings", math.inf)
+        if sampling.max_tokens >= self._context:
+            raise ConfigError(f"max-tokens must be below the model's context of {self._context} tokens")
+        ends = self.model.generation_config.eos_token_id
+        self._end_tokens = [ends] if isinstance(ends, int) else list(ends or [])
+        if seed is None:
+            torch.seed()
+        else:
+            torch.manual_seed(seed)
+
+    def key_in(self, keyring: Keyring) -> Key:
+        """The key that marks this model's output."""
+        return keyring.marking_key(self._text.ref.fingerprint)
+
+    def encode_prompt(self, prompt: str) -> list[int]:
+        if not prompt.strip():
+            raise InputError("empty_prompt", "the prompt is empty")
+        if self._chat:
+            prompt = self._tokenizer.apply_chat_template(
+                [{"role": "user", "content": prompt}], add_generation_prompt=True, tokenize=False
+            )
+        tokens: list[int] = self._tokenizer.encode(prompt, add_special_tokens=not self._chat, verbose=False)
+        if len(tokens) + self.sampling.max_tokens > self._context:
+            raise InputError(
+                "prompt_too_long",
+                f"the prompt's {len(tokens)} tokens and {self.sampling.max_tokens} new ones "
+                f"exceed the model's context of {self._context}",
+            )
+        return tokens
+
+    def generate(
+        self,
+        prompts: Sequence[list[int]],
+        keyring: Keyring | None,
+        payloads: Sequence[int] = (0,),
+        on_token: OnToken | None = None,
+    ) -> list[str]:
+        """The continuations of encoded prompts: marked, or unmarked if `keyring` is None."""
+        width = max(map(len, prompts))
+        padding = self._end_tokens[0] if self._end_tokens else 0
+        tokens = [[padding] * (width - len(prompt)) + prompt for prompt in prompts]
+        mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+        collector = _Collector(self._text.reference, len(prompts), self._end_tokens, on_token)
+        self.model.generate(
+            input_ids=torch.tensor(tokens, device=self.model.device),
+            attention_mask=torch.tensor(mask, device=self.model.device),
+            pad_token_id=padding,
+            streamer=collector,
+            **self.sampling.arguments(),
+            **(marking(keyring, payloads, tokenizer=self.name) if keyring else {}),
+        )
+        return collector.texts
+
+
+class _Collector(BaseStreamer):
+    """Decodes each row as it grows, so that the pieces always add up to the returned text."""
+
+    def __init__(self, tokenizer: Any, rows: int, end_tokens: list[int], on_token: OnToken | None) -> None:
+        self.texts = [""] * rows
+        self._tokenizer = tokenizer
+        self._open = {row: DecodeStream(skip_special_tokens=True) for row in range(rows)}
+        self._end_tokens = end_tokens
+        self._on_token = on_token or (lambda *_: None)
+        self._prompt_seen = False
+
+    def put(self, value: torch.Tensor) -> None:
+        if not self._prompt_seen:
+            self._prompt_seen = True
+            return
+        for row, token in enumerate(value.tolist()):
+            if row not in self._open:
+                continue
+            if token in self._end_tokens:
+                self._close(row)
+            else:
+                piece = self._open[row].step(self._tokenizer, token) or ""
+                self.texts[row] += piece
+                self._on_token(row, token, piece)
+
+    def end(self) -> None:
+        for row in list(self._open):
+            self._close(row)
+
+    def _close(self, row: int) -> None:
+        del self._open[row]
+        self._on_token(row, None, "")

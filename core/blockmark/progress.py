@@ -1,0 +1,68 @@
+"""The durable state of a text that is still arriving. Its size does not grow with the text's length."""
+
+from collections.abc import Sized
+
+import msgspec
+import numpy as np
+
+from blockmark.errors import InputError
+from blockmark.schemes.base import Reading, Window
+from blockmark.text.reader import Cursor, Places
+from blockmark.text.tokenizer import Tokens
+
+_TOKEN_BYTES = 4
+_PLACE_BYTES = 8
+
+
+class Tape(msgspec.Struct, array_like=True):
+    """A text's recent tokens under one tokenizer."""
+
+    cursor: Cursor = msgspec.field(default_factory=Cursor)
+    first: int = 0
+    tokens: bytes = b""
+    places: bytes = bytes(_PLACE_BYTES)
+    """The character at which each token starts, then that at which the last one ends."""
+
+    @property
+    def count(self) -> int:
+        return self.first + len(self.tokens) // _TOKEN_BYTES
+
+    def append(self, tokens: Tokens, ends: Places) -> None:
+        self.tokens += tokens.astype("<u4", copy=False).tobytes()
+        self.places += ends.astype("<i8", copy=False).tobytes()
+
+    def end_at(self, character: int) -> None:
+        """Gives the last token any characters after it that have no tokens."""
+        self.places = self.places[:-_PLACE_BYTES] + character.to_bytes(_PLACE_BYTES, "little")
+
+    def window(self) -> Window:
+        places, first = np.frombuffer(self.places, "<i8"), self.first
+        return Window(np.frombuffer(self.tokens, "<u4"), first, lambda token: int(places[token - first]))
+
+    def forget_before(self, token: int) -> None:
+        count, self.first = token - self.first, token
+        self.tokens, self.places = self.tokens[count * _TOKEN_BYTES :], self.places[count * _PLACE_BYTES :]
+
+
+class Track(msgspec.Struct, array_like=True):
+    """A text's evidence under one key."""
+
+    state: bytes = b""
+    reading: Reading = Reading()
+    needs_from: int = 0
+
+
+class Progress(msgspec.Struct, array_like=True):
+    tracks: dict[str, Track | None]
+    """By key id: the keys that the text opened with, which share alpha equally. None for one that it lost."""
+    tapes: dict[str, Tape]
+    """By tokenizer fingerprint."""
+    is_text: bool | None = None
+
+    def expect(self, piece: Sized) -> None:
+        """Raises InputError unless this piece fits the stream."""
+        if not len(piece):
+            return
+        if self.is_text not in (None, isinstance(piece, str)):
+            raise InputError("mixed_content", "a stream holds text or tokens, never both")
+        self.is_text = isinstance(piece, str)

@@ -1,0 +1,25 @@
+"""What a detector says of a text."""
+
+from typing import Literal
+
+import msgspec
+
+Verdict = Literal["watermarked", "pending", "not_detected", "too_short"]
+
+
+class Result(msgspec.Struct, frozen=True, gc=False):
+    """The fields are described in docs/records.md."""
+
+    final: bool
+    verdict: Verdict
+    p_value: float
+    tokens: int
+    key_id: str | None
+    scheme: str | None
+    payload: int | None
+    payload_confidence: float | None
+    blocks: int
+    blocks_matched: int
+    match_ratio: float | None
+    block_map: str
+    spans: tuple[tuple[int, int], ...]

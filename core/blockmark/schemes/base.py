@@ -1,0 +1,79 @@
+"""What a scheme provides: a way to mark the next token, and a way to add tokens to evidence."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Literal, NamedTuple, Protocol
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from blockmark.text.tokenizer import Tokens
+
+Rule = Literal["calibrated", "paper"]
+Span = tuple[int, int]
+
+# Results list this many of the latest blocks and of the first spans, which bounds a stream's state.
+BLOCK_MAP_LENGTH = 64
+MAX_SPANS = 100
+
+
+class Window(NamedTuple):
+    """The tokens of a text from number `first` on."""
+
+    tokens: Tokens
+    first: int
+    locate: Callable[[int], int]
+    """The character at which a token of the window starts, or at which the last one ends."""
+
+
+class Reading(msgspec.Struct, frozen=True, array_like=True):
+    """What one key says of a text so far."""
+
+    tokens: int = 0
+    evidence: float = 0.0
+    """Has mean at most 1 on unmarked text, and only grows."""
+    blocks: int = 0
+    blocks_matched: int = 0
+    block_map: str = ""
+    spans: tuple[Span, ...] = ()
+    payload: int | None = None
+    payload_confidence: float | None = None
+
+
+class Question(NamedTuple):
+    """What a detector asks of one key."""
+
+    threshold: float
+    """The evidence at which this key alone flags a text."""
+    issued: Collection[int] | None
+    rule: Rule
+
+
+class Scorer(Protocol):
+    block_length: int
+    shortest: int
+    """The fewest tokens that can reach the threshold."""
+
+    def read_whole(self, window: Window) -> Reading:
+        """Equal to the last reading of `read` on the same text."""
+
+    def read(self, state: bytes, window: Window, *, final: bool) -> tuple[list[Reading], bytes, int]:
+        """One reading for each newly completed block, and a last one if `final`.
+
+        Also returns the new state, which starts empty, and the first token that the next window must hold.
+        """
+
+
+class Marker(Protocol):
+    boosts: NDArray[np.float32]
+    """(choices, vocabulary): what may be added to a row of logits. Minus infinity forbids a token."""
+
+    def choose(self, payloads: Sequence[int], positions: Sequence[int]) -> list[int]:
+        """For each text, the row of `boosts` that marks the token at that position."""
+
+
+def add_span(spans: tuple[Span, ...], start: int, end: int) -> tuple[Span, ...]:
+    """Appends a span, or joins it to the last one if they touch."""
+    if spans and start <= spans[-1][1]:
+        return (*spans[:-1], (spans[-1][0], end))
+    return (*spans, (start, end)) if len(spans) < MAX_SPANS else spans

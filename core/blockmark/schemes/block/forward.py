@@ -1,0 +1,138 @@
+"""The compiled forward algorithm over (lane, position in the schedule). A lane is a payload and a channel.
+
+A cell holds the summed weight of the paths that wait at its position. For each token,
+
+    reach[s] = cell[s] + deletion * reach[s - 1]
+    cell'[s] = insertion * cell[s] + (hit or miss) * reach[s - 1]
+
+with `hit` if the token gives the bit that position s - 1 asks for.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import njit
+
+from blockmark.schemes.block.lanes import WIDTH, choose, load, minimum, multiply_add, splat, store
+from blockmark.schemes.block.schedule import BLOCKS
+
+# Tokens per pass over the cells. Their four recurrences run side by side in registers.
+STRIDE = 4
+# Cells are stored in this unit and capped, which can only lower them. So they stay within float32's
+# normal range without rescaling, for any insertion rate of at least 0.01.
+UNIT = 1e-28
+_CAP = 1e27
+# Between segments, a cell survives if it holds this share of the total. At most 1,024 can.
+SURVIVING_SHARE = 1 / 1024
+
+# Rows of `factors`. A pass works on cells divided by `insertion` once per token, which saves a
+# multiplication, so the first two are divided by it too, and row _POWERS + n is its n-th power.
+_HIT, _MISS, _DELETION, _POWERS = range(4)
+
+
+def lane_factors(hit: Any, miss: Any, insertion: Any, deletion: Any) -> Any:
+    """From four arrays of shape (WIDTH,), the `factors` of `forward`."""
+    powers = [insertion**count for count in range(STRIDE + 1)]
+    return np.array([hit / insertion, miss / insertion, deletion, *powers], np.float32)
+
+
+@njit(inline="always")
+def _begin_block(stage: Any, factors: Any, gives_one: int, live: bool) -> Any:
+    """Fixes a token's factors for one block of the schedule. Padding gets 0, and changes nothing."""
+    zero = splat(np.float32(0))
+    if_one = load(factors, _HIT if gives_one else _MISS) if live else zero
+    if_zero = load(factors, _MISS if gives_one else _HIT) if live else zero
+    return stage[0], stage[1], if_one, if_zero
+
+
+@njit(inline="always")
+def _step(cell: Any, wanted: int, deletion: Any, stage: Any) -> Any:
+    """The formula above, for one token and one position."""
+    reach, factor, if_one, if_zero = stage
+    following = (multiply_add(deletion, reach, cell), choose(wanted, if_one, if_zero), if_one, if_zero)
+    return multiply_add(factor, reach, cell), following
+
+
+@njit(inline="always")
+def _leave(ended: Any, stage: Any, scale: Any) -> Any:
+    """Adds the paths that a token took off the schedule's end."""
+    return multiply_add(multiply_add(stage[0], stage[1], splat(np.float32(0))), scale, ended)
+
+
+@njit(inline="always")
+def _pass(cells: Any, wanted: Any, factors: Any, later: Any, sides: Any, count: int, ended: Any) -> Any:
+    """Advances every position by up to STRIDE tokens. Returns the weight alive and the weight ended."""
+    zero, one, cap = splat(np.float32(0)), splat(np.float32(1)), splat(np.float32(_CAP))
+    deletion, scale = load(factors, _DELETION), load(factors, _POWERS + count)
+    a = b = c = d = (zero, zero, zero, zero)
+    alive = zero
+    size = len(wanted) // BLOCKS
+    for block in range(BLOCKS):
+        a = _begin_block(a, factors, sides[0] >> block & 1, True)
+        b = _begin_block(b, factors, sides[1] >> block & 1, count > 1)
+        c = _begin_block(c, factors, sides[2] >> block & 1, count > 2)
+        d = _begin_block(d, factors, sides[3] >> block & 1, count > 3)
+        for position in range(np.uint64(block * size), np.uint64(block * size + size)):
+            bits = wanted[position]
+            cell, a = _step(load(cells, position), bits, deletion, a)
+            cell, b = _step(cell, bits, deletion, b)
+            cell, c = _step(cell, bits, deletion, c)
+            cell, d = _step(cell, bits, deletion, d)
+            cell = minimum(multiply_add(cell, scale, splat(later[position])), cap)
+            store(cells, position, cell)
+            alive = multiply_add(cell, one, alive)
+    ended = _leave(_leave(ended, a, load(factors, _POWERS + 1)), b, load(factors, _POWERS + 2))
+    return alive, _leave(_leave(ended, c, load(factors, _POWERS + 3)), d, load(factors, _POWERS + 4))
+
+
+@njit(cache=True, nogil=True, error_model="numpy")
+def forward(
+    tokens: Any, splits: Any, wanted: Any, factors: Any, start: Any, later: Any, carried: Any, carry: bool
+) -> Any:
+    """Follows one segment of tokens.
+
+    wanted: (groups, positions), with a bit for each lane. start, later: (positions,), the weight of paths
+    that begin at once and after each pass. carried: (2, n), places and weights that override `start`.
+    Returns each lane's total after each block, (blocks, groups * WIDTH), and if `carry` the next `carried`.
+    """
+    groups, length = wanted.shape
+    size = length // BLOCKS
+    sides = np.zeros(len(tokens) + STRIDE, np.uint8)
+    for index in range(len(tokens)):
+        # An id beyond this key's vocabulary belongs to another tokenizer. Any fixed side is fair.
+        sides[index] = splits[tokens[index]] if tokens[index] < len(splits) else 0
+    spare = np.empty((groups * length + 1) * WIDTH, np.float32)
+    skip = -np.int64(spare.ctypes.data) % 64 // 4  # vectors that straddle cache lines are slow
+    flat = spare[skip : skip + groups * length * WIDTH]
+    cells = flat.reshape(groups, length, WIDTH)
+    for group in range(groups):
+        for position in range(length):
+            store(cells[group], position, splat(start[position]))
+    for index in range(carried.shape[1]):
+        flat[int(carried[0, index])] = carried[1, index]
+    totals = np.empty((-(-len(tokens) // size), groups, WIDTH), np.float32)
+    # One group at a time, so that its cells stay in the L1 cache.
+    for group in range(groups):
+        own_cells, own_wanted = cells[group], wanted[group]
+        for look in range(len(totals)):
+            alive = ended = splat(np.float32(0))
+            end = min(look * size + size, len(tokens))
+            for at in range(look * size, end, STRIDE):
+                count = min(STRIDE, end - at)
+                alive, ended = _pass(own_cells, own_wanted, factors, later, sides[at:], count, ended)
+            store(totals[look], group, multiply_add(alive, splat(np.float32(1)), ended))
+    survivors = _prune(flat if carry else flat[:0], totals[-1].sum() * SURVIVING_SHARE)
+    return totals.reshape(len(totals), -1) * np.float64(1 / UNIT), survivors
+
+
+@njit(inline="always")
+def _prune(cells: Any, floor: float) -> Any:
+    count, limit = 0, np.float32(floor)
+    for place in range(len(cells)):
+        count += cells[place] > limit
+    kept = np.empty((2, count), np.float32)
+    for place in range(len(cells)):
+        if cells[place] > limit:
+            count -= 1
+            kept[0, count], kept[1, count] = place, cells[place]
+    return kept

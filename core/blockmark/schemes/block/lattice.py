@@ -1,0 +1,102 @@
+"""The paths that the detector weighs, and their prior. docs/statistics.md has the argument.
+
+Paths only move forward and end with the schedule, so none meets a pad bit twice. On unmarked text each
+therefore has its prior as its mean weight, and each payload's total has mean at most 1.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from blockmark.schemes.block.forward import STRIDE, UNIT, forward, lane_factors
+from blockmark.schemes.block.lanes import WIDTH
+from blockmark.schemes.block.schedule import Schedule
+from blockmark.text.tokenizer import Tokens
+
+
+class Channel(NamedTuple):
+    """A guess at what happened to a marked text: its bits agree with chance (1 + `strength`) / 2."""
+
+    strength: float
+    insertion: float
+    deletion: float
+
+    @property
+    def hit(self) -> float:
+        return (1 - self.insertion) * (1 - self.deletion) * (1 + self.strength)
+
+    @property
+    def miss(self) -> float:
+        return (1 - self.insertion) * (1 - self.deletion) * (1 - self.strength)
+
+
+# Every payload is followed under this channel,
+GENERAL = Channel(0.75, 0.06, 0.06)
+GENERAL_SHARE = 0.6
+# and one that looks promising under these as well. Leaving the others out can only lower their totals.
+SPECIAL = (
+    *(Channel(strength, 0.01, 0.002) for strength in (0.5, 0.62, 0.74, 0.82, 0.88, 0.97)),
+    *(Channel(strength, 0.025, 0.025) for strength in (0.62, 0.8)),
+    *(Channel(strength, 0.1, 0.01) for strength in (0.72, 0.84)),
+    *(Channel(strength, 0.01, 0.1) for strength in (0.72, 0.84)),
+    Channel(0.66, 0.065, 0.065),
+    Channel(0.82, 0.07, 0.07),
+    Channel(0.78, 0.045, 0.08),
+    Channel(0.78, 0.08, 0.045),
+)
+PROMISING = 3e3
+# Above this a total settles the verdict by itself, at any usual alpha.
+DECISIVE = 1e16
+
+# The prior on where in the text a path starts, and where in the schedule. It sums to 1.
+FIRST_TOKEN_AT_START = 0.75
+FIRST_TOKEN_ANYWHERE = 0.11
+LATER_AT_START = 0.1
+LATER_ANYWHERE = 0.04
+
+Cells = NDArray[np.float32]
+"""(2, n): the places and weights of the cells that a segment passes to the next."""
+_NO_CELLS: Cells = np.empty((2, 0), np.float32)
+
+
+def _factors(channels: tuple[Channel, ...]) -> NDArray[np.float32]:
+    return np.asarray(lane_factors(*np.array([(c.hit, c.miss, c.insertion, c.deletion) for c in channels]).T))
+
+
+class Lattice:
+    def __init__(self, schedule: Schedule) -> None:
+        length, self._block = schedule.length, schedule.code.length
+        self._splits = schedule.splits
+        lanes = schedule.bits.reshape(-1, WIDTH, length).astype(np.uint16)
+        self._all_payloads = (lanes << np.arange(WIDTH)[:, None]).sum(axis=1).astype(np.uint16)
+        self._one_payload = schedule.bits[:, None].astype(np.uint16) * np.uint16(0xFFFF)
+        self._general, self._special = _factors((GENERAL,) * WIDTH), _factors(SPECIAL)
+        first = np.full(length, FIRST_TOKEN_ANYWHERE / length)
+        first[0] += FIRST_TOKEN_AT_START
+        # Later paths start after each pass. Each is charged for the mean number of passes that it is
+        # counted in: it waits 1 / (1 - insertion) tokens at a position, and is counted until a block ends.
+        slowest = 1 - max(channel.insertion for channel in (GENERAL, *SPECIAL))
+        passes = ((length - np.arange(length)) / slowest / self._block + 2) * -(-self._block // STRIDE)
+        later = np.full(length, LATER_ANYWHERE / passes.sum())
+        later[:STRIDE] += LATER_AT_START / STRIDE / passes[0]
+        self._first, self._later = (first * UNIT).astype(np.float32), (later * UNIT).astype(np.float32)
+
+    def run(self, tokens: Tokens, carried: Cells | None, *, carry: bool) -> tuple[NDArray[np.float64], Cells]:
+        """Follows one segment: at most a schedule's length of tokens. `carried` is None for a text's first.
+
+        Returns each payload's total after each block (the last may be partial), and if `carry` the cells
+        to go on from. A block's totals do not depend on the tokens after it.
+        """
+        splits, later = self._splits, self._later
+        start, cells = (self._first, _NO_CELLS) if carried is None else (later, carried)
+        general, cells = forward(tokens, splits, self._all_payloads, self._general, start, later, cells, carry)
+        totals = general * GENERAL_SHARE
+        if general.max() > PROMISING:
+            open_looks = (general > PROMISING) & (general < DECISIVE)
+            for payload in np.flatnonzero(open_looks.any(axis=0)):
+                looks = np.flatnonzero(open_looks[:, payload])
+                needed, wanted = tokens[: (looks[-1] + 1) * self._block], self._one_payload[payload]
+                special, _ = forward(needed, splits, wanted, self._special, start, later, _NO_CELLS, False)
+                totals[looks, payload] += special[looks].sum(axis=1) * ((1 - GENERAL_SHARE) / WIDTH)
+        return totals, cells
