@@ -1,0 +1,32 @@
+"""The `blockmark` command. Exit status: 0 all input read, 1 some records rejected, 2 a wrong call."""
+
+import logging
+import sys
+
+import click
+
+from blockmark import BlockmarkError
+from blockmark_stream.cli import demo, detect, generate, keys
+from blockmark_stream.cli.output import printable
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.version_option(package_name="blockmark")
+def cli() -> None:
+    """Mark LLM output with an id, and find that mark in live text.
+
+    Any option can also come from a variable: --keys from BLOCKMARK_KEYS, and so on.
+    """
+
+
+for _command in (keys.keygen, keys.keys, generate.generate, detect.detect, demo.demo):
+    cli.add_command(_command)
+
+
+def main() -> None:
+    logging.basicConfig(format="blockmark: %(message)s", level=logging.WARNING)
+    try:
+        cli(prog_name="blockmark")
+    except BlockmarkError as error:
+        click.echo(f"Error: {printable(str(error))}", err=True)
+        sys.exit(2)

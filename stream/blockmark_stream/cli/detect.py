@@ -1,0 +1,69 @@
+"""`blockmark detect`."""
+
+import gc
+import sys
+
+import click
+
+from blockmark import Keyring
+from blockmark.schemes.base import Rule
+from blockmark_stream import embedded, sources
+from blockmark_stream.cli import options
+from blockmark_stream.cli.options import DetectorSource, option
+from blockmark_stream.cli.output import write_lines, write_rejections
+from blockmark_stream.events import Event, Fields
+from blockmark_stream.pipeline import Limits, Pipeline
+from blockmark_stream.updates import Update
+
+
+@click.command()
+@options.detection
+@option("--updates", "every_update", is_flag=True, help="Print every update as it happens, not only results.")
+@option(
+    "--rule",
+    type=click.Choice(["calibrated", "paper"]),
+    default="calibrated",
+    help="'paper' is for reproduction: it needs --payload and flags a tenth of unmarked texts.",
+)
+@options.input_format
+@options.fields
+@options.limits
+@click.argument("inputs", nargs=-1, required=True)
+def detect(
+    source: DetectorSource,
+    every_update: bool,
+    rule: Rule,
+    form: sources.Format,
+    fields: Fields,
+    limits: Limits,
+    inputs: tuple[str, ...],
+) -> None:
+    """Look for marks in JSON Lines, JSON, CSV or plain text files, or in a pipe (-)."""
+    sources.check_readable(inputs)
+    detector = source.build(Keyring.load(source.keys_path), rule)
+    pipeline = Pipeline(detector, limits, fields.passed)
+    view = None
+    if sys.stdout.isatty():
+        from blockmark_stream.cli.view import ResultView
+
+        view = ResultView(detector)
+    gc.freeze()  # or each collection walks through Numba's objects again
+    rejected = False
+    batches = embedded.read_events(inputs, form, fields)
+    for batch, output in embedded.run(pipeline, batches, live=any(map(sources.is_live, inputs))):
+        updates = [u for u in output.updates if isinstance(u, Update) and (every_update or u.final)]
+        if view is None:
+            write_lines(updates)
+        else:
+            texts: dict[str, str | None] = {}
+            for event in batch:
+                if isinstance(event, Event):
+                    whole = event.content if isinstance(event.content, str) and event.seq is None else None
+                    texts[event.id] = None if event.id in texts else whole  # a reused id is ambiguous
+            for update in updates:
+                view.show(update, texts.get(update.id))
+        write_rejections(output.rejections)
+        rejected |= bool(output.rejections)
+    if view:
+        view.finish()
+    sys.exit(int(rejected))

@@ -1,0 +1,110 @@
+"""`blockmark generate`."""
+
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from blockmark import Detector, Key, Keyring
+from blockmark_stream import sources
+from blockmark_stream.cli import options
+from blockmark_stream.cli.output import printable, write_lines, write_rejections
+from blockmark_stream.events import Rejection
+from blockmark_stream.prompts import Prompt, read_prompt
+
+if TYPE_CHECKING:
+    from blockmark.generation import Generator
+
+_LAYOUT = sources.Layout("prompt", "id", typed=("payload",), one_a_line=True)
+
+
+@click.command()
+@options.keys
+@options.generation
+@options.default_payload
+@options.batch_size
+@options.input_format
+@click.argument("prompts")
+def generate(
+    keys_path: Path,
+    load_generator: Callable[[], "Generator"],
+    payload: int,
+    batch_size: int,
+    form: sources.Format,
+    prompts: str,
+) -> None:
+    """Generate marked text for prompts in JSON Lines, CSV or plain text (one a line), or in a pipe (-)."""
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+    sources.check_readable([prompts])
+    keyring = Keyring.load(keys_path)
+    keyring.marking_key()
+    generator = load_generator()
+    key = generator.key_in(keyring)
+    key.check_payload(payload)
+    detector = Detector(Keyring([key]), tokenizers=[generator.name])
+    rejections: list[Rejection] = []
+    made = weak = 0
+    console = Console(stderr=True)
+    columns = (TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn())
+    for batch, total in _batches(prompts, form, batch_size, generator, key, payload, rejections):
+        with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+            steps = generator.sampling.max_tokens
+            task = progress.add_task(f"{made} of {total} texts", total=total * steps, completed=made * steps)
+            texts = generator.generate(
+                [prompt.tokens for prompt in batch],
+                keyring,
+                [prompt.payload for prompt in batch],
+                lambda *_, task=task: progress.advance(task),
+            )
+        made += len(texts)
+        weak += sum(result.verdict != "watermarked" for result in detector.detect_batch(texts))
+        _write(batch, texts, key)
+    if weak:
+        click.echo(
+            f"blockmark: {weak} of {made} texts are too short or too predictable for their mark to be found; "
+            "raise --min-tokens or the temperature",
+            err=True,
+        )
+    sys.exit(int(bool(rejections)))
+
+
+def _batches(
+    name: str,
+    form: sources.Format,
+    size: int,
+    generator: "Generator",
+    key: Key,
+    payload: int,
+    rejections: list[Rejection],
+) -> Iterator[tuple[list[Prompt], int]]:
+    """Batches of good prompts, each with the number read so far. Bad ones go to `rejections`."""
+    chunks = sources.read(name, form, _LAYOUT)
+    total = 0
+    # A file is read whole, so that the progress bar knows the total and batches do not depend on reads.
+    for items in chunks if sources.is_live(name) else [[item for chunk in chunks for item in chunk]]:
+        read = [read_prompt(record, origin, generator, key, payload) for record, origin in items]
+        bad = [item for item in read if isinstance(item, Rejection)]
+        write_rejections(bad)
+        rejections += bad
+        good = [item for item in read if isinstance(item, Prompt)]
+        total += len(good)
+        for first in range(0, len(good), size):
+            yield good[first : first + size], total
+
+
+def _write(batch: list[Prompt], texts: list[str], key: Key) -> None:
+    if not sys.stdout.isatty():
+        write_lines(
+            [
+                {"id": prompt.id, "text": text, "payload": prompt.payload, "key_id": key.id}
+                for prompt, text in zip(batch, texts, strict=True)
+            ]
+        )
+        return
+    for prompt, text in zip(batch, texts, strict=True):
+        click.secho(f"{printable(prompt.id)}  (id {prompt.payload}, key {key.id})", bold=True)
+        click.echo(printable(text, keep="\n\t") + "\n")

@@ -1,0 +1,135 @@
+"""Options that several commands share. Each group hands its command one ready object."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from blockmark import ConfigError, Detector, Keyring
+from blockmark.detector import DEFAULT_ALPHA
+from blockmark.schemes.base import Rule
+from blockmark_stream.events import Fields
+from blockmark_stream.issued import read_issued
+from blockmark_stream.pipeline import Limits
+from blockmark_stream.sources import FORMATS
+
+if TYPE_CHECKING:
+    from blockmark.generation import Generator
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+def option(flag: str, *names: str, **settings: Any) -> Decorator:
+    variable = "BLOCKMARK_" + flag.removeprefix("--").replace("-", "_").upper()
+    return click.option(flag, *names, envvar=variable, **settings)
+
+
+def bundle(name: str, build: Callable[..., Any], *options: Decorator) -> Decorator:
+    """Adds options to a command, and passes it `build` of their values as the argument `name`."""
+
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(command)
+        def call(**values: Any) -> Any:
+            built = build(**{parameter: values.pop(parameter) for parameter in parameters})
+            return command(**values, **{name: built})
+
+        for add in reversed(options):
+            add(call)
+        parameters = [parameter.name for parameter in call.__dict__["__click_params__"][-len(options) :]]
+        return call
+
+    return decorate
+
+
+keys = option("--keys", "keys_path", type=FILE, required=True, help="The keyring file.")
+input_format = option(
+    "--format",
+    "form",
+    type=click.Choice(FORMATS),
+    default="auto",
+    help="'text' is one text a file, 'lines' one a line.",
+)
+
+
+class DetectorSource:
+    """Builds a detector from files, as often as they change."""
+
+    def __init__(
+        self,
+        keys_path: Path,
+        alpha: float,
+        payload: int | None,
+        payloads: Path | None,
+        tokenizer: tuple[str, ...],
+    ) -> None:
+        if payload is not None and payloads is not None:
+            raise ConfigError("give --payload or --payloads, not both")
+        self.keys_path, self.payloads_path = keys_path, payloads
+        self._alpha, self._payload, self._tokenizers = alpha, payload, tokenizer
+
+    def build(self, keyring: Keyring, rule: Rule = "calibrated") -> Detector:
+        issued = None if self._payload is None else [self._payload]
+        if self.payloads_path:
+            issued = read_issued(self.payloads_path)
+        return Detector(keyring, alpha=self._alpha, payloads=issued, rule=rule, tokenizers=self._tokenizers)
+
+
+detection = bundle(
+    "source",
+    DetectorSource,
+    keys,
+    option("--alpha", type=float, default=DEFAULT_ALPHA, help="The chance that an unmarked text is flagged."),
+    option("--payload", type=int, help="The one id that was issued."),
+    option("--payloads", type=FILE, help="A file of issued ids: lines of id[,label]."),
+    option("--tokenizer", multiple=True, help="A folder with a copy of a key's tokenizer."),
+)
+
+
+def _fields(id_field: str, text_field: str, author_field: str, pass_fields: tuple[str, ...]) -> Fields:
+    passed = [name.strip() for names in pass_fields for name in names.split(",")]
+    return Fields(id_field, text_field, author_field, passed)
+
+
+fields = bundle(
+    "fields",
+    _fields,
+    option("--id-field", default="id", help="Where records keep their id, as a dotted path."),
+    option("--text-field", default="text", help="Where records keep their text."),
+    option("--author-field", default="author", help="Where records keep their author."),
+    option("--pass-fields", multiple=True, help="Fields to copy into updates, separated by commas."),
+)
+
+limits = bundle(
+    "limits",
+    Limits,
+    option("--idle-timeout", default=Limits.idle_timeout, help="Seconds of silence that close a stream."),
+    option("--remember-closed", default=Limits.remember_closed, help="Seconds that a closed id is remembered."),
+)
+
+
+def _generator(model: str, chat: bool, seed: int | None, **sampling: Any) -> Callable[[], "Generator"]:
+    def load() -> "Generator":
+        from blockmark.generation import Generator, Sampling
+
+        return Generator(model, Sampling(**sampling), chat=chat, seed=seed)
+
+    return load
+
+
+generation = bundle(
+    "load_generator",
+    _generator,
+    option("--model", required=True, help="A causal language model's hub name or folder."),
+    option("--max-tokens", default=200, help="The most new tokens in a text."),
+    option("--min-tokens", default=0, help="The fewest."),
+    option("--temperature", default=1.0, help="0 is greedy."),
+    option("--top-k", default=50, help="0 turns it off."),
+    option("--top-p", default=1.0),
+    option("--seed", type=click.IntRange(0, 2**63 - 1), help="Makes a run repeatable."),
+    option("--chat", is_flag=True, help="Wrap each prompt in the model's chat template."),
+)
+default_payload = option("--payload", default=0, help="The id for prompts that name none.")
+batch_size = option("--batch-size", type=click.IntRange(1, 1024), default=16, help="Prompts generated at once.")

@@ -1,0 +1,197 @@
+"""The pipeline step: events and stream states in, updates and new states out. It does no I/O.
+
+Its output depends on the order of the events, and not on how they were batched.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from blockmark import ConfigError, Detector, InputError, Result
+from blockmark_stream.events import Batch, Event, Rejection
+from blockmark_stream.ordering import Piece, checksum
+from blockmark_stream.streams import Streams, StreamState
+from blockmark_stream.updates import Alert, Update, UpdateMaker, stable_id
+
+
+@dataclass(frozen=True)
+class Limits:
+    idle_timeout: float = 300.0
+    remember_closed: float = 3600.0
+    max_open: int = 100_000
+    max_closed: int = 200_000
+
+    def __post_init__(self) -> None:
+        if not (self.idle_timeout > 0 and self.remember_closed > 0):
+            raise ConfigError("idle-timeout and remember-closed must be above 0 seconds")
+
+
+class Erasure(str):
+    """Stands among the updates for an id whose earlier results must be erased."""
+
+
+@dataclass
+class Output:
+    updates: list[Update | Erasure] = field(default_factory=list)
+    alerts: list[Alert] = field(default_factory=list)
+    rejections: list[Rejection] = field(default_factory=list)
+    changed: dict[str, StreamState | None] = field(default_factory=dict)
+    """The states to store, with None for those to remove."""
+
+
+class Pipeline:
+    def __init__(self, detector: Detector, limits: Limits | None = None, passed: Sequence[str] = ()) -> None:
+        self.detector = detector
+        self.limits = limits or Limits()
+        self.make_update = UpdateMaker(passed)
+
+    def step(self, streams: Streams, batch: Batch, now: float = 0.0) -> Output:
+        """Applies a batch, then lets the source's clock run on to `now`."""
+        step = _Step(self, streams)
+        step.apply(batch)
+        step.advance_clock(now)
+        return step.output
+
+    def close_all(self, streams: Streams) -> Output:
+        """For the end of the input."""
+        return self.step(streams, [], math.inf)
+
+
+class _Step:
+    def __init__(self, pipeline: Pipeline, streams: Streams) -> None:
+        self.output = Output()
+        self._streams = streams
+        self._detector, self._limits, self._make_update = (
+            pipeline.detector,
+            pipeline.limits,
+            pipeline.make_update,
+        )
+        self._offset = -1
+
+    def apply(self, batch: Batch) -> None:
+        streams, detector = self._streams, self._detector
+        # Tokenising all whole posts at once is what makes short ones cheap.
+        texts = [e.content for e in batch if type(e) is Event and e.seq is None and type(e.content) is str]
+        results = iter(detector.detect_batch(texts))
+        for event in batch:
+            if isinstance(event, Rejection):
+                self.output.rejections.append(event)
+                continue
+            self._offset = event.offset
+            if event.time > streams.clock:
+                self.advance_clock(event.time)
+            try:
+                if event.seq is not None and not event.deleted:
+                    self._piece(event, event.seq)
+                    continue
+                content = event.content
+                result = next(results) if event.seq is None and type(content) is str else detector.detect(content)
+                if event.deleted:
+                    self._erase(event)
+                else:
+                    self._whole_post(event, result)
+            except InputError as error:
+                self.output.rejections.append(Rejection(error.code, error.message, event.origin, event.id))
+
+    def advance_clock(self, now: float) -> None:
+        streams, limits = self._streams, self._limits
+        streams.clock = max(streams.clock, now)
+        while streams.open:
+            stream_id, state = next(iter(streams.open.items()))
+            if state.time + limits.idle_timeout > streams.clock and len(streams.open) <= limits.max_open:
+                break
+            self._score(stream_id, state, timed_out=True)
+        while streams.closed:
+            stream_id, state = next(iter(streams.closed.items()))
+            if state.time + limits.remember_closed > streams.clock and len(streams.closed) <= limits.max_closed:
+                break
+            streams.remove(stream_id)
+            self.output.changed[stream_id] = None
+
+    def _whole_post(self, event: Event, result: Result) -> None:
+        content = checksum(event.content)
+        update = self._make_update(event.id, result, event.revision, content, event.passed)
+        self.output.updates.append(update)
+        if result.verdict == "watermarked":
+            self._alert(update, content)
+        if event.revision and (state := self._streams.get(event.id)) and event.revision > state.revision:
+            self._store(event.id, StreamState(revision=event.revision))
+
+    def _erase(self, event: Event) -> None:
+        state = self._streams.get(event.id)
+        if state and _replayed(event, state):
+            return
+        self.output.updates.append(Erasure(event.id))
+        if state:
+            # Only the id stays, so that a replay of earlier pieces cannot bring the stream back.
+            self._store(event.id, StreamState(erased=True))
+
+    def _piece(self, event: Event, seq: int) -> None:
+        self._detector.check(event.content)
+        state = self._streams.get(event.id)
+        if state and (_replayed(event, state) or event.revision < state.revision):
+            return
+        if state is None or state.erased or event.revision > state.revision:
+            state = StreamState(revision=event.revision, progress=self._detector.open())
+        piece = Piece(event.content, event.final)
+        if state.order.is_repeat(seq, piece):
+            return
+        if state.progress is None:
+            raise InputError("stream_closed", f"piece {seq} is new, but the stream is closed; raise its revision")
+        state.progress.expect(event.content)
+        state.order.add(seq, piece)
+        if len(state.passed) == len(event.passed):
+            state.passed = tuple(old or new for old, new in zip(state.passed, event.passed, strict=True))
+        else:
+            state.passed = event.passed
+        self._score(event.id, state)
+        if len(self._streams.open) > self._limits.max_open:
+            self.advance_clock(event.time)
+
+    def _score(self, stream_id: str, state: StreamState, *, timed_out: bool = False) -> None:
+        progress, order = state.progress, state.order
+        assert progress is not None
+        for piece in order.take(give_up=timed_out):
+            state.checksum = checksum(piece.content, state.checksum)
+            if state.opening is None:
+                state.opening = state.checksum
+            results = self._detector.advance(progress, piece.content, final=piece.final)
+            self._report(stream_id, state, results, incomplete=order.missing > 0)
+            if piece.final:
+                state.progress = None
+        if timed_out and state.progress:
+            self._report(stream_id, state, self._detector.advance(progress, "", final=True), incomplete=True)
+            state.progress = None
+        if state.progress is None:
+            state.passed = ()
+        self._store(stream_id, state)
+
+    def _report(self, stream_id: str, state: StreamState, results: list[Result], *, incomplete: bool) -> None:
+        for result in results:
+            update = self._make_update(
+                stream_id,
+                result,
+                state.revision,
+                state.checksum,
+                state.passed,
+                state.order.missing,
+                incomplete,
+            )
+            self.output.updates.append(update)
+            if result.verdict == "watermarked" and not state.alerted:
+                state.alerted = True
+                self._alert(update, state.opening)
+
+    def _alert(self, update: Update, content: int | None) -> None:
+        # The paper's rule flags a tenth of all unmarked texts, so it must never accuse anyone.
+        if self._detector.rule == "calibrated":
+            self.output.alerts.append(Alert(stable_id(update.id, update.revision, content), update))
+
+    def _store(self, stream_id: str, state: StreamState) -> None:
+        state.offset = max(state.offset, self._offset)
+        self._streams.put(stream_id, state)
+        self.output.changed[stream_id] = state
+
+
+def _replayed(event: Event, state: StreamState) -> bool:
+    return 0 <= event.offset <= state.offset
