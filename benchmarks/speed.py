@@ -1,0 +1,112 @@
+"""Detection speed on one core, beside transformers' SynthID detector; start-up time; memory."""
+
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import corpus, timing
+from blockmark import Detector
+from blockmark.text.tokenizer import load_tokenizer
+
+
+def synthid_scorer():
+    """The mean g-value, with the settings of transformers' own example."""
+    import torch
+    from transformers import SynthIDTextWatermarkLogitsProcessor
+
+    torch.set_num_threads(1)
+    keys = [654, 400, 836, 123, 340, 443, 597, 160, 57]
+    processor = SynthIDTextWatermarkLogitsProcessor(5, keys, 2**16, 0, 1024, torch.device("cpu"))
+
+    def score(rows):
+        for first in range(0, len(rows), 64):
+            batch = torch.as_tensor(np.asarray(rows[first : first + 64], np.int64))
+            values, mask = processor.compute_g_values(batch), processor.compute_context_repetition_mask(batch)
+            (values * mask[..., None]).sum(dim=(1, 2)) / (mask.sum(dim=1) * len(keys))
+
+    return score
+
+
+def against_peer(data, folder, keys, keyring):
+    reference, detector, peer = load_tokenizer(corpus.MODEL).reference, Detector(keyring), synthid_scorer()
+    made = corpus.generations(data, "report")
+    marked = np.array([one["tokens"] for one in made if one["key"] == made[0]["key"]])
+    body = []
+    for name, rows in (("human", timing.human_passages(data)), ("all marked", np.tile(marked, (150, 1)))):
+        texts = reference.decode_batch(rows.tolist())
+
+        def peer_from_text(texts=texts):
+            peer([(row.ids + [0] * 200)[:200] for row in reference.encode_batch_fast(texts)])
+
+        theirs = len(rows) / timing.seconds(lambda rows=rows: peer(rows))
+        theirs_from_text = len(rows) / timing.seconds(peer_from_text)
+        many = texts * 10
+        path = timing.write_records(folder / "texts.jsonl", ({"id": n, "text": text} for n, text in enumerate(many)))
+        for way, count, work, rate in (
+            ("Token ids, `detect_batch`", len(rows), lambda rows=rows: detector.detect_batch(rows), theirs),
+            ("Text, `detect_batch`", len(rows), lambda texts=texts: detector.detect_batch(texts), theirs_from_text),
+            ("Text, `blockmark detect`", len(many), lambda path=path: timing.run_detect(keys, path), theirs_from_text),
+        ):
+            ours = count / timing.seconds(work, 2)
+            body.append([f"{way}, {name}", f"{count:,}", f"{ours:,.0f}", f"{rate:,.0f}", f"{ours / rate:.1f}x"])
+    corpus.table(["200-token texts", "Texts", "Blockmark, texts/s", "SynthID, texts/s", "Ratio"], body)
+
+
+def short_posts(data, folder, keys, keyring):
+    tokenizer, detector = load_tokenizer(corpus.MODEL), Detector(keyring)
+    posts = [row["text"] for row in corpus.rows(data, "posts")]
+    posts = [post for post, r in zip(posts, detector.detect_batch(posts), strict=True) if r.verdict == "too_short"]
+    path = timing.write_records(folder / "posts.jsonl", ({"id": n, "text": text} for n, text in enumerate(posts * 20)))
+    costs = {
+        "`tokenizers` alone": timing.seconds(lambda: tokenizer.reference.encode_batch_fast(posts)),
+        "`fastokens` alone": timing.seconds(lambda: tokenizer.encode(posts)),
+        "`detect_batch`": timing.seconds(lambda: detector.detect_batch(posts)),
+        "`blockmark detect`": timing.seconds(lambda: timing.run_detect(keys, path), 2) / 20,
+    }
+    body = [[name, f"{cost / len(posts) * 1e6:.1f}"] for name, cost in costs.items()]
+    corpus.table([f"{len(posts):,} posts too short to judge", "Microseconds a post"], body)
+
+
+def streams(data, folder, keys, keyring):
+    texts = load_tokenizer(corpus.MODEL).reference.decode_batch(timing.human_passages(data).tolist())
+    one = timing.write_records(folder / "one.jsonl", [{"text": texts[0]}])
+    events = (
+        {"id": number, "seq": seq, "text": texts[(number + seq // 5) % len(texts)][seq % 5 * 200 :][:200]}
+        for seq in range(10)
+        for number in range(10_000)
+    )
+    # GNU time, because a child of this large process would inherit its peak.
+    command = ["/usr/bin/time", "-f", "%M", timing.BLOCKMARK, "detect", "--keys", keys]
+    path = timing.write_records(folder / "open.jsonl", events)
+    peak = int(subprocess.run([*command, path], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, check=True).stderr)
+    body = [
+        ["`blockmark detect` of one post, warm", f"{timing.seconds(lambda: timing.run_detect(keys, one)):.2f} s"],
+        ["Peak memory with 10,000 open streams of 400 tokens", f"{peak / 1024:.0f} MB"],
+    ]
+    book, detector = corpus.rows(data, "books")[0]["text"], Detector(keyring)
+    for size in (20_000, 200_000):
+
+        def feed(size=size):
+            stream = detector.stream()
+            for at in range(0, size, 4):
+                stream.feed(book[at : at + 4])
+
+        body.append([f"A 4-character piece in a stream of {size:,}", f"{timing.seconds(feed) / size * 4e6:.1f} µs"])
+    corpus.table(["Measure", "Result"], body)
+
+
+def main():
+    options = corpus.arguments(__doc__).parse_args()
+    timing.use_one_core()
+    keyring = corpus.keyring(corpus.generations(options.data, "report")[0]["key"])
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        keyring.save(folder / "keys.json")
+        for part in (against_peer, short_posts, streams):
+            part(options.data, folder, folder / "keys.json", keyring)
+
+
+if __name__ == "__main__":
+    main()
