@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint install
+.PHONY: demo test lint install kafka
 
 install: $(VENV)/.installed
 
@@ -14,6 +14,9 @@ $(VENV)/.installed: pyproject.toml
 
 demo: install
 	$(BIN)/blockmark demo --model openai-community/gpt2
+
+kafka: install
+	$(BIN)/python -m dev.local_kafka
 
 lint: install
 	$(BIN)/ruff check .

@@ -3,14 +3,11 @@
 import json
 import os
 import subprocess
-import sys
 import time
-from pathlib import Path
 
 from benchmarks import corpus
 from blockmark.text.tokenizer import load_tokenizer
-
-BLOCKMARK = str(Path(sys.executable).parent / "blockmark")
+from dev.deployment import BLOCKMARK
 
 
 def use_one_core():

@@ -2,9 +2,8 @@ import functools
 import hashlib
 import json
 import os
+import shutil
 import subprocess
-import sys
-from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -15,13 +14,15 @@ from blockmark import Block, Detector, Key, Keyring
 from blockmark.schemes.block.schedule import Schedule
 from blockmark.text.tokenizer import load_tokenizer
 from blockmark_stream import demo
+from dev.deployment import BLOCKMARK, Deployment
+from dev.local_kafka import LocalKafka, free_port
 
 # Spinning threads would starve the brokers and servers that share the machine with a model.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 GPT2 = "openai-community/gpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BLOCKMARK = str(Path(sys.executable).parent / "blockmark")
+PASSWORD = "s3cret-for-tests"
 # Python's manual: text by people that every machine has.
 HUMAN = " ".join(" ".join(topics[name] for name in sorted(topics)).split())
 
@@ -107,3 +108,58 @@ def keys_file(keyring, tmp_path_factory):
     path = tmp_path_factory.mktemp("keys") / "keys.json"
     keyring.save(path)
     return path
+
+
+def require(*programs):
+    """Skips a test whose service is not installed. Under CI that is a failure."""
+    for program in programs:
+        if not shutil.which(program):
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is not installed; see .ci/run")
+
+
+@pytest.fixture(scope="session")
+def certificates(tmp_path_factory):
+    """One self-signed certificate serves as authority, broker and client."""
+    require("openssl")
+    folder = tmp_path_factory.mktemp("tls")
+    request = "req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(
+        ["openssl", *request.split(), "-keyout", "key.pem", "-out", "cert.pem"],
+        cwd=folder,
+        check=True,
+        capture_output=True,
+    )
+    (folder / "both.pem").write_text((folder / "key.pem").read_text() + (folder / "cert.pem").read_text())
+    return folder
+
+
+@pytest.fixture(scope="session")
+def kafka(tmp_path_factory, certificates):
+    """A real broker. Plain connections may do anything, and SASL users only what they are granted."""
+    require("java", "mvn")
+    listeners = {"SSL": free_port(), "SASL_SSL": free_port()}
+    login = "org.apache.kafka.common.security"
+    plain = f'{login}.plain.PlainLoginModule required user_admin="{PASSWORD}";'
+    settings = {
+        "ssl.keystore.type": "PEM",
+        "ssl.keystore.location": certificates / "both.pem",
+        "ssl.truststore.type": "PEM",
+        "ssl.truststore.location": certificates / "cert.pem",
+        "listener.name.ssl.ssl.client.auth": "required",
+        "sasl.enabled.mechanisms": "PLAIN,SCRAM-SHA-512",
+        "listener.name.sasl_ssl.plain.sasl.jaas.config": plain,
+        "listener.name.sasl_ssl.scram-sha-512.sasl.jaas.config": f"{login}.scram.ScramLoginModule required;",
+        "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
+        "super.users": "User:ANONYMOUS;User:admin;User:CN=test",
+    }
+    users = {"admin": PASSWORD, "guest": PASSWORD}
+    with LocalKafka(tmp_path_factory.mktemp("kafka"), listeners=listeners, users=users, settings=settings) as broker:
+        broker.listeners = {name: f"127.0.0.1:{port}" for name, port in listeners.items()}
+        yield broker
+
+
+@pytest.fixture
+def deployment(kafka, keyring, tmp_path):
+    keyring.save(tmp_path / "keys.json")
+    with Deployment(kafka, tmp_path / "keys.json", tmp_path) as deployment:
+        yield deployment

@@ -9,7 +9,7 @@ from blockmark import ConfigError, Detector
 from blockmark_stream.events import Event, Fields, Rejection
 from blockmark_stream.ordering import WINDOW_PIECES
 from blockmark_stream.pipeline import Limits, Pipeline
-from blockmark_stream.streams import Streams, StreamState
+from blockmark_stream.streams import Streams
 from blockmark_stream.updates import Update, encode
 from tests.conftest import human_text, marked_text, marked_tokens, pieces
 
@@ -26,10 +26,13 @@ class Run:
         batch = [item for record in records for item in self.fields.parse(json.dumps(record).encode(), "test")]
         for event, offset in zip(batch, offsets or [], strict=False):
             event.offset = offset
-        streams = Streams(((name, StreamState.from_bytes(data)) for name, data in self.stored.items()), self.clock)
+        streams = Streams()
+        for name, data in self.stored.items():
+            streams.restore(name, data)
+        streams.resume(self.clock)
         output = self.pipeline.step(streams, batch, now)
         self.clock = streams.clock
-        self.stored |= {name: state and state.to_bytes() for name, state in output.changed.items()}
+        self.stored |= {name: streams.stored(name) for name in output.changed}
         self.stored = {name: data for name, data in self.stored.items() if data}
         self.updates += [update for update in output.updates if isinstance(update, Update)]
         self.alerts += output.alerts
@@ -202,3 +205,18 @@ def test_any_bytes_parse_to_events_or_rejections(junk, rng: random.Random):
     at = rng.randrange(len(good))
     for data in (junk, good[:at] + junk + good[at:], b"[" * 100_000):
         assert all(isinstance(item, Event | Rejection) for item in Fields().parse(data, "test"))
+
+
+def test_bytes_stored_grow_linearly_with_a_streams_length(detector):
+    run, sizes = Run(detector), []
+    for event in pieces("a", human_text(0, 80_000), 40):
+        sizes.append(len(run.feed([event]).stored["a"]))
+    assert sum(sizes) < 4.4 * sum(sizes[:500])
+
+
+def test_a_record_that_trips_a_bug_is_rejected_alone(keyring, monkeypatch):
+    detector = Detector(keyring)
+    check = detector.check
+    monkeypatch.setattr(detector, "check", lambda content: 1 / 0 if content == "poison" else check(content))
+    run = Run(detector).feed({"text": text} for text in ("before", "poison", "after"))
+    assert (len(run.finals), run.codes) == (2, ["internal_error"])

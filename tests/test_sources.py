@@ -64,7 +64,7 @@ def test_a_table_holds_pieces_and_tokens(tmp_path):
 
 def test_plain_text_is_one_post_or_one_a_line(tmp_path):
     data = b"[1] text, id\n\nsecond\n"
-    assert [event.content for event in read(tmp_path, "a.txt", data)[0]] == [data.decode()]
+    assert [event.content for event in read(tmp_path, "a.txt", data)[0]] == [data.decode().rstrip()]
     assert [event.content for event in read(tmp_path, "a.txt", data, "lines")[0]] == ["[1] text, id", "second"]
 
 

@@ -14,11 +14,14 @@ from blockmark_stream.streams import Streams
 _TICK_SECONDS = 0.25
 
 
-def read_events(names: Sequence[str], form: sources.Format, fields: Fields) -> Iterator[Batch]:
+def layout_of(fields: Fields) -> sources.Layout:
     typed = ("seq", "final", "revision", "deleted", "tokens")
-    layout = sources.Layout(fields.text, fields.id, typed, (fields.author, *fields.passed), in_pieces=True)
+    return sources.Layout(fields.text, fields.id, typed, (fields.author, *fields.passed), in_pieces=True)
+
+
+def read_events(names: Sequence[str], form: sources.Format, fields: Fields) -> Iterator[Batch]:
     for name in names:
-        for items in sources.read(name, form, layout):
+        for items in sources.read(name, form, layout_of(fields)):
             yield [
                 Rejection(record.code, record.message, origin)
                 if type(record) is InputError

@@ -1,6 +1,6 @@
 """Input records: what an event is, and how one is read from a user's own field names."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,7 +34,7 @@ class Event(msgspec.Struct, gc=False):
     time: float = 0.0
     """When its source received it, in seconds."""
     offset: int = -1
-    """Its record's place in a log that may be replayed."""
+    """Its place in a log that may be replayed."""
 
 
 class Rejection(msgspec.Struct, gc=False):
@@ -68,9 +68,7 @@ class Fields:
             value = decode_record(data)
         except InputError as error:
             return [Rejection(error.code, error.message, origin)]
-        if type(value) is list:
-            return [self.event(item, f"{origin}[{index}]") for index, item in enumerate(value)]
-        return [self.event(value, origin)]
+        return [self.event(*element) for element in elements(value, origin)]
 
     def event(self, record: Any, origin: str) -> Event | Rejection:
         stream_id = None
@@ -121,6 +119,8 @@ class Fields:
             raise InputError("bad_tokens", "'tokens' must be a list of whole numbers")
         if may_be_empty:
             return ""
+        if self.text in record:
+            raise InputError("missing_text", f"{self.text!r} is null")
         names = ", ".join(repr(name[:40]) for name in list(record)[:12]) or "none"
         raise InputError(
             "missing_text",
@@ -139,6 +139,13 @@ def decode_record(data: bytes, limit: int = MAX_RECORD_BYTES) -> Any:
         if data.decode(errors="ignore").encode() != data:
             raise InputError("bad_encoding", "the record is not UTF-8; save or send it as UTF-8") from None
         raise InputError("bad_json", str(error)) from None
+
+
+def elements(value: Any, origin: str) -> Iterator[tuple[Any, str]]:
+    """A record, or each of an array of them, with its place."""
+    if type(value) is not list:
+        return iter([(value, origin)])
+    return ((element, f"{origin}[{index}]") for index, element in enumerate(value))
 
 
 def lookup(record: Mapping[str, Any], path: str) -> Any:

@@ -5,7 +5,9 @@ from pathlib import Path
 
 from blockmark import ConfigError
 
-_LINE = re.compile(r'\s*"?(\d{1,20})"?\s*(?:[,;\t].*)?')
+_LINE = re.compile(r'\s*"?(\d{1,20})(?:\.0+)?"?\s*(?:[,;\t].*)?')
+_BLANK_OR_COMMENT = re.compile(r"[\s,;]*|\s*#(?![A-Z/0]{3}).*")  # "#N/A" and "#REF!" are a spreadsheet's errors
+_HEADING = re.compile(r"\s*\"?[^\W\d].*")
 
 
 def read_issued(path: Path) -> list[int]:
@@ -19,8 +21,6 @@ def read_issued(path: Path) -> list[int]:
     for number, line in enumerate(lines, 1):
         if match := _LINE.fullmatch(line):
             issued.append(int(match[1]))
-        elif not line.strip(" ,;\t") or line.lstrip().startswith("#"):
-            continue
-        elif issued or not re.match(r'\s*"?(id|payload)', line, re.IGNORECASE):
+        elif not _BLANK_OR_COMMENT.fullmatch(line) and (issued or not _HEADING.fullmatch(line)):
             raise ConfigError(f"{path}:{number}: expected a whole number, then optionally a comma and a label")
     return issued

@@ -3,7 +3,9 @@
 Its output depends on the order of the events, and not on how they were batched.
 """
 
+import logging
 import math
+import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -11,13 +13,15 @@ from blockmark import ConfigError, Detector, InputError, Result
 from blockmark_stream.events import Batch, Event, Rejection
 from blockmark_stream.ordering import Piece, checksum
 from blockmark_stream.streams import Streams, StreamState
-from blockmark_stream.updates import Alert, Update, UpdateMaker, stable_id
+from blockmark_stream.updates import Alert, Erasure, Update, UpdateMaker, stable_id
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Limits:
     idle_timeout: float = 300.0
-    remember_closed: float = 3600.0
+    remember_closed: float = 900.0
     max_open: int = 100_000
     max_closed: int = 200_000
 
@@ -26,17 +30,13 @@ class Limits:
             raise ConfigError("idle-timeout and remember-closed must be above 0 seconds")
 
 
-class Erasure(str):
-    """Stands among the updates for an id whose earlier results must be erased."""
-
-
 @dataclass
 class Output:
     updates: list[Update | Erasure] = field(default_factory=list)
     alerts: list[Alert] = field(default_factory=list)
     rejections: list[Rejection] = field(default_factory=list)
-    changed: dict[str, StreamState | None] = field(default_factory=dict)
-    """The states to store, with None for those to remove."""
+    changed: set[str] = field(default_factory=set)
+    """The streams whose state is to be stored or removed."""
 
 
 class Pipeline:
@@ -66,32 +66,38 @@ class _Step:
             pipeline.limits,
             pipeline.make_update,
         )
-        self._offset = -1
 
     def apply(self, batch: Batch) -> None:
-        streams, detector = self._streams, self._detector
-        # Tokenising all whole posts at once is what makes short ones cheap.
-        texts = [e.content for e in batch if type(e) is Event and e.seq is None and type(e.content) is str]
-        results = iter(detector.detect_batch(texts))
+        results = iter(self._score_whole_texts(batch))
         for event in batch:
             if isinstance(event, Rejection):
                 self.output.rejections.append(event)
                 continue
-            self._offset = event.offset
-            if event.time > streams.clock:
+            result = next(results, None) if event.seq is None and type(event.content) is str else None
+            if event.time > self._streams.clock:
                 self.advance_clock(event.time)
             try:
-                if event.seq is not None and not event.deleted:
-                    self._piece(event, event.seq)
-                    continue
-                content = event.content
-                result = next(results) if event.seq is None and type(content) is str else detector.detect(content)
                 if event.deleted:
                     self._erase(event)
+                elif event.seq is None:
+                    self._whole_post(event, result or self._detector.detect(event.content))
                 else:
-                    self._whole_post(event, result)
+                    self._piece(event, event.seq)
             except InputError as error:
                 self.output.rejections.append(Rejection(error.code, error.message, event.origin, event.id))
+            except Exception as error:
+                # A record that trips a bug would otherwise stop its partition at every replay.
+                _log.error("cannot score %s:\n%s", event.origin, "".join(traceback.format_tb(error.__traceback__)))
+                message = f"scoring it raised {type(error).__name__}; this is a bug in Blockmark"
+                self.output.rejections.append(Rejection("internal_error", message, event.origin, event.id))
+
+    def _score_whole_texts(self, batch: Batch) -> list[Result]:
+        """Tokenising them all at once is what makes short posts cheap. If that fails, each is tried alone."""
+        texts = [e.content for e in batch if type(e) is Event and e.seq is None and type(e.content) is str]
+        try:
+            return self._detector.detect_batch(texts) if texts else []
+        except Exception:
+            return []
 
     def advance_clock(self, now: float) -> None:
         streams, limits = self._streams, self._limits
@@ -102,11 +108,12 @@ class _Step:
                 break
             self._score(stream_id, state, timed_out=True)
         while streams.closed:
-            stream_id, state = next(iter(streams.closed.items()))
-            if state.time + limits.remember_closed > streams.clock and len(streams.closed) <= limits.max_closed:
+            stream_id = next(iter(streams.closed))
+            expired = streams.closed_at(stream_id) + limits.remember_closed <= streams.clock
+            if not expired and len(streams.closed) <= limits.max_closed:
                 break
             streams.remove(stream_id)
-            self.output.changed[stream_id] = None
+            self.output.changed.add(stream_id)
 
     def _whole_post(self, event: Event, result: Result) -> None:
         content = checksum(event.content)
@@ -115,7 +122,7 @@ class _Step:
         if result.verdict == "watermarked":
             self._alert(update, content)
         if event.revision and (state := self._streams.get(event.id)) and event.revision > state.revision:
-            self._store(event.id, StreamState(revision=event.revision))
+            self._store(event.id, StreamState(revision=event.revision, offset=max(event.offset, state.offset)))
 
     def _erase(self, event: Event) -> None:
         state = self._streams.get(event.id)
@@ -124,7 +131,7 @@ class _Step:
         self.output.updates.append(Erasure(event.id))
         if state:
             # Only the id stays, so that a replay of earlier pieces cannot bring the stream back.
-            self._store(event.id, StreamState(erased=True))
+            self._store(event.id, StreamState(erased=True, offset=event.offset))
 
     def _piece(self, event: Event, seq: int) -> None:
         self._detector.check(event.content)
@@ -140,6 +147,7 @@ class _Step:
             raise InputError("stream_closed", f"piece {seq} is new, but the stream is closed; raise its revision")
         state.progress.expect(event.content)
         state.order.add(seq, piece)
+        state.offset = event.offset
         if len(state.passed) == len(event.passed):
             state.passed = tuple(old or new for old, new in zip(state.passed, event.passed, strict=True))
         else:
@@ -188,9 +196,9 @@ class _Step:
             self.output.alerts.append(Alert(stable_id(update.id, update.revision, content), update))
 
     def _store(self, stream_id: str, state: StreamState) -> None:
-        state.offset = max(state.offset, self._offset)
+        state.time = self._streams.clock
         self._streams.put(stream_id, state)
-        self.output.changed[stream_id] = state
+        self.output.changed.add(stream_id)
 
 
 def _replayed(event: Event, state: StreamState) -> bool:

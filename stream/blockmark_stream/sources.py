@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, cast, get_args
 
 from blockmark import ConfigError, InputError
-from blockmark_stream.events import MAX_RECORD_BYTES, decode_record
+from blockmark_stream.events import MAX_RECORD_BYTES, decode_record, elements
 
 Format = Literal["auto", "jsonl", "json", "csv", "text", "lines"]
 FORMATS = get_args(Format)
@@ -27,7 +27,7 @@ _ROWS_PER_BATCH = 1000
 _TITLE_ROWS = 30
 _SUFFIXES: dict[str, Format] = {".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "csv"}
 _NOT_UTF8 = InputError("bad_encoding", "it is not UTF-8 text; save it as UTF-8")
-_UNDECODED = re.compile("[\0\udc80-\udcff]")
+_UNDECODED = re.compile("[\udc80-\udcff]")
 
 # A record, or the reason why there is none, with its place.
 Item = tuple[Any, str]
@@ -117,7 +117,7 @@ def _read_as(form: Format, chunks: Iterator[bytes], label: str, layout: Layout, 
         yield from _batched(_table(chunks, label, layout), 1 if live else _ROWS_PER_BATCH)
     elif form == "json":
         document = decode_record(_gather(chunks, MAX_DOCUMENT_BYTES), MAX_DOCUMENT_BYTES)
-        yield from _batched(_elements(document, label), _ROWS_PER_BATCH)
+        yield from _batched(elements(document, label), _ROWS_PER_BATCH)
     elif form == "text":
         yield from ([(record, label)] for record in _plain_text(chunks, label, layout, live and layout.in_pieces))
     else:
@@ -168,12 +168,6 @@ def _lines(chunks: Iterator[bytes]) -> Iterator[list[bytes]]:
         yield [bytes(partial)]
 
 
-def _elements(value: Any, origin: str) -> Iterator[Item]:
-    if type(value) is not list:
-        return iter([(value, origin)])
-    return ((element, f"{origin}[{index}]") for index, element in enumerate(value))
-
-
 def _json_lines(lines: list[bytes], label: str, first: int) -> list[Item]:
     items: list[Item] = []
     for number, line in enumerate(lines, first):
@@ -185,7 +179,7 @@ def _json_lines(lines: list[bytes], label: str, first: int) -> list[Item]:
                 continue
             value = error
         if type(value) is list:
-            items += _elements(value, f"{label}:{number}")
+            items += elements(value, f"{label}:{number}")
         else:
             items.append((value, f"{label}:{number}"))
     return items
@@ -208,13 +202,17 @@ def _problem_in(cells: Sequence[str]) -> InputError | None:
 
 
 def _plain_text(chunks: Iterator[bytes], label: str, layout: Layout, in_pieces: bool) -> Iterator[dict[str, Any]]:
+    """Editors differ on how a file ends, so white space at its end is left out."""
     try:
         if not in_pieces:
-            yield {layout.id: label, layout.text: _gather(chunks, MAX_RECORD_BYTES).decode()}
+            yield {layout.id: label, layout.text: _gather(chunks, MAX_RECORD_BYTES).decode().rstrip()}
             return
-        seq = -1
+        seq, blank = -1, ""
         for seq, piece in enumerate(codecs.iterdecode(chunks, "utf-8")):
-            yield {layout.id: label, layout.text: piece, "seq": seq}
+            text = blank + piece
+            kept = text.rstrip() if len(text) < MAX_RECORD_BYTES // 2 else text
+            blank = text[len(kept) :]
+            yield {layout.id: label, layout.text: kept, "seq": seq}
         yield {layout.id: label, "seq": seq + 1, "final": True}
     except UnicodeDecodeError:
         raise _NOT_UTF8 from None

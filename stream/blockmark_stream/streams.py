@@ -1,7 +1,6 @@
 """The states of the streams of one source, such as a file or a Kafka partition."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
 from typing import Literal
 
 import msgspec
@@ -15,6 +14,10 @@ STATE_FORMAT = 1
 
 class StreamState(msgspec.Struct, array_like=True):
     format: Literal[1] = 1
+    time: float = 0.0
+    """When it last got a piece, or was closed."""
+    offset: int = -1
+    """The last event of a replayable log that this state accounts for."""
     revision: int = 0
     progress: Progress | None = None
     """None once the stream is closed."""
@@ -25,44 +28,74 @@ class StreamState(msgspec.Struct, array_like=True):
     alerted: bool = False
     erased: bool = False
     passed: tuple[bytes | None, ...] = ()
-    time: float = 0.0
-    """When it last got a piece, or was closed."""
-    offset: int = -1
-    """The last record of a replayable log that this state accounts for."""
-
-    def to_bytes(self) -> bytes:
-        return msgspec.msgpack.encode(self)
-
-    @staticmethod
-    def from_bytes(data: bytes) -> "StreamState":
-        try:
-            return _decode_state(data)
-        except msgspec.DecodeError as error:
-            raise ConfigError(f"stored stream state is not in format {STATE_FORMAT}: {error}") from None
 
 
-_decode_state = msgspec.msgpack.Decoder(StreamState).decode
+class _Head(msgspec.Struct, array_like=True):
+    format: int
+    time: float
+    offset: int
+
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(StreamState).decode
+_decode_head = msgspec.msgpack.Decoder(_Head).decode
 
 
 class Streams:
-    """Open and closed streams, each from the longest idle to the most recent."""
+    """Open and closed streams, each from the longest idle to the most recent.
 
-    def __init__(self, states: Iterable[tuple[str, StreamState]] = (), clock: float = 0.0) -> None:
+    Closed ones far outnumber the open, and are seldom touched, so they stay in their stored form.
+    """
+
+    def __init__(self) -> None:
         self.open: OrderedDict[str, StreamState] = OrderedDict()
-        self.closed: OrderedDict[str, StreamState] = OrderedDict()
-        self.clock = clock
+        self.closed: OrderedDict[str, bytes] = OrderedDict()
+        self.clock = 0.0
         """The source's own time, so that working through a backlog closes no live stream."""
-        for stream_id, state in sorted(states, key=lambda item: (item[1].time, item[1].offset)):
-            (self.open if state.progress else self.closed)[stream_id] = state
+
+    def __len__(self) -> int:
+        return len(self.open) + len(self.closed)
+
+    def __contains__(self, stream_id: str) -> bool:
+        return stream_id in self.open or stream_id in self.closed
 
     def get(self, stream_id: str) -> StreamState | None:
-        return self.open.get(stream_id) or self.closed.get(stream_id)
+        return _decode(self.closed[stream_id]) if stream_id in self.closed else self.open.get(stream_id)
 
     def put(self, stream_id: str, state: StreamState) -> None:
         self.remove(stream_id)
-        state.time = self.clock
-        (self.open if state.progress else self.closed)[stream_id] = state
+        if state.progress:
+            self.open[stream_id] = state
+        else:
+            self.closed[stream_id] = _encode(state)
 
     def remove(self, stream_id: str) -> None:
         self.open.pop(stream_id, None)
         self.closed.pop(stream_id, None)
+
+    def closed_at(self, stream_id: str) -> float:
+        return _decode_head(self.closed[stream_id]).time
+
+    def stored(self, stream_id: str) -> bytes | None:
+        """What to store for a stream, or None to remove it."""
+        return _encode(self.open[stream_id]) if stream_id in self.open else self.closed.get(stream_id)
+
+    def restore(self, stream_id: str, stored: bytes | None) -> None:
+        """Takes back what `stored` gave. Call `resume` after the last one."""
+        if stored is None:
+            self.remove(stream_id)
+            return
+        try:
+            self.put(stream_id, _decode(stored))
+        except msgspec.DecodeError as error:
+            raise ConfigError(f"stored stream state is not in format {STATE_FORMAT}: {error}") from None
+
+    def resume(self, clock: float, log_end: int | None = None) -> None:
+        """A state beyond `log_end` was made from a log that has since been replaced, and forgets its place."""
+        self.clock = clock
+        heads = {name: _decode_head(stored) for name, stored in self.closed.items()} | dict(self.open)
+        for name, head in sorted(heads.items(), key=lambda item: (item[1].time, item[1].offset)):
+            if log_end is not None and head.offset >= log_end and (state := self.get(name)):
+                state.offset = -1
+                self.put(name, state)
+            (self.open if name in self.open else self.closed).move_to_end(name)

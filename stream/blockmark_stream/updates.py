@@ -38,6 +38,13 @@ class Update(msgspec.Struct, gc=False):
     update_id: str
 
 
+class Erasure(msgspec.Struct, gc=False):
+    """Stands among the updates for an id whose earlier results are to be erased."""
+
+    id: str
+    deleted: bool = True
+
+
 class Alert(msgspec.Struct, gc=False):
     alert_id: str
     update: Update

@@ -81,6 +81,10 @@ class Generator:
         """The key that marks this model's output."""
         return keyring.marking_key(self._text.ref.fingerprint)
 
+    def has_key_in(self, keyring: Keyring) -> bool:
+        fingerprint = self._text.ref.fingerprint
+        return any(key.status == "active" and key.tokenizer.fingerprint == fingerprint for key in keyring.keys)
+
     def encode_prompt(self, prompt: str) -> list[int]:
         if not prompt.strip():
             raise InputError("empty_prompt", "the prompt is empty")

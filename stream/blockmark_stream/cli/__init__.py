@@ -6,8 +6,10 @@ import sys
 import click
 
 from blockmark import BlockmarkError
-from blockmark_stream.cli import demo, detect, generate, keys
+from blockmark_stream.cli import demo, detect, generate, kafka, keys, serve
 from blockmark_stream.cli.output import printable
+
+_NEWLINE = "\n"
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
@@ -19,14 +21,17 @@ def cli() -> None:
     """
 
 
-for _command in (keys.keygen, keys.keys, generate.generate, detect.detect, demo.demo):
-    cli.add_command(_command)
+for _module in (keys, generate, detect, serve, kafka, demo):
+    for _command in _module.COMMANDS:
+        cli.add_command(_command)
 
 
 def main() -> None:
     logging.basicConfig(format="blockmark: %(message)s", level=logging.WARNING)
+    # Its connection errors repeat on every retry, and ours name the cause once.
+    logging.getLogger("kafka").propagate = False
     try:
         cli(prog_name="blockmark")
     except BlockmarkError as error:
-        click.echo(f"Error: {printable(str(error))}", err=True)
+        click.echo(f"Error: {printable(str(error), keep=_NEWLINE)}", err=True)
         sys.exit(2)

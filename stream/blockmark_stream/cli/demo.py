@@ -63,3 +63,6 @@ def demo(model: str | None) -> None:
         console.print(
             f"  {sample.prompt}{printable(sample.text[:100])}", style="dim", no_wrap=True, overflow="ellipsis"
         )
+
+
+COMMANDS = [demo]

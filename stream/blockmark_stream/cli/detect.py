@@ -67,3 +67,6 @@ def detect(
     if view:
         view.finish()
     sys.exit(int(rejected))
+
+
+COMMANDS = [detect]

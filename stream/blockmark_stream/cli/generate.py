@@ -12,12 +12,10 @@ from blockmark_stream import sources
 from blockmark_stream.cli import options
 from blockmark_stream.cli.output import printable, write_lines, write_rejections
 from blockmark_stream.events import Rejection
-from blockmark_stream.prompts import Prompt, read_prompt
+from blockmark_stream.prompts import LAYOUT, Prompt, read_prompt
 
 if TYPE_CHECKING:
     from blockmark.generation import Generator
-
-_LAYOUT = sources.Layout("prompt", "id", typed=("payload",), one_a_line=True)
 
 
 @click.command()
@@ -82,7 +80,7 @@ def _batches(
     rejections: list[Rejection],
 ) -> Iterator[tuple[list[Prompt], int]]:
     """Batches of good prompts, each with the number read so far. Bad ones go to `rejections`."""
-    chunks = sources.read(name, form, _LAYOUT)
+    chunks = sources.read(name, form, LAYOUT)
     total = 0
     # A file is read whole, so that the progress bar knows the total and batches do not depend on reads.
     for items in chunks if sources.is_live(name) else [[item for chunk in chunks for item in chunk]]:
@@ -108,3 +106,6 @@ def _write(batch: list[Prompt], texts: list[str], key: Key) -> None:
     for prompt, text in zip(batch, texts, strict=True):
         click.secho(f"{printable(prompt.id)}  (id {prompt.payload}, key {key.id})", bold=True)
         click.echo(printable(text, keep="\n\t") + "\n")
+
+
+COMMANDS = [generate]

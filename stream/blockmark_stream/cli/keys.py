@@ -100,3 +100,6 @@ def _add_status_command(name: str, status: Status, summary: str) -> None:
 _add_status_command("activate", "active", "Let a key mark. Of a tokenizer's active keys, the newest does.")
 _add_status_command("retire", "retired", "Stop a key from marking. It still detects.")
 _add_status_command("revoke", "revoked", "Stop a key from marking and detecting, for good.")
+
+
+COMMANDS = [keygen, keys]

@@ -1,6 +1,8 @@
 """Options that several commands share. Each group hands its command one ready object."""
 
 import functools
+import logging
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,6 +12,7 @@ import click
 from blockmark import ConfigError, Detector, Keyring
 from blockmark.detector import DEFAULT_ALPHA
 from blockmark.schemes.base import Rule
+from blockmark_stream.broker.connection import DEFAULT_PARTITIONS, SASL_MECHANISMS, Broker
 from blockmark_stream.events import Fields
 from blockmark_stream.issued import read_issued
 from blockmark_stream.pipeline import Limits
@@ -55,7 +58,7 @@ input_format = option(
 
 
 class DetectorSource:
-    """Builds a detector from files, as often as they change."""
+    """Builds a detector for each version of the keyring."""
 
     def __init__(
         self,
@@ -67,14 +70,11 @@ class DetectorSource:
     ) -> None:
         if payload is not None and payloads is not None:
             raise ConfigError("give --payload or --payloads, not both")
-        self.keys_path, self.payloads_path = keys_path, payloads
-        self._alpha, self._payload, self._tokenizers = alpha, payload, tokenizer
+        self.keys_path, self._alpha, self._tokenizers = keys_path, alpha, tokenizer
+        self._issued = read_issued(payloads) if payloads else None if payload is None else [payload]
 
     def build(self, keyring: Keyring, rule: Rule = "calibrated") -> Detector:
-        issued = None if self._payload is None else [self._payload]
-        if self.payloads_path:
-            issued = read_issued(self.payloads_path)
-        return Detector(keyring, alpha=self._alpha, payloads=issued, rule=rule, tokenizers=self._tokenizers)
+        return Detector(keyring, alpha=self._alpha, payloads=self._issued, rule=rule, tokenizers=self._tokenizers)
 
 
 detection = bundle(
@@ -133,3 +133,49 @@ generation = bundle(
 )
 default_payload = option("--payload", default=0, help="The id for prompts that name none.")
 batch_size = option("--batch-size", type=click.IntRange(1, 1024), default=16, help="Prompts generated at once.")
+
+
+def _broker(address: str | None, sasl_password_file: Path | None, **settings: Any) -> Broker | None:
+    # There is no option for the password itself, since every user can read a command line.
+    password = read_secret(sasl_password_file, "BLOCKMARK_SASL_PASSWORD")
+    return Broker(address, sasl_password=password, **settings) if address is not None else None
+
+
+def read_secret(path: Path | None, variable: str) -> str | None:
+    try:
+        return path.read_text(encoding="utf-8-sig").strip("\r\n") if path else os.environ.get(variable)
+    except (OSError, UnicodeDecodeError) as error:
+        raise ConfigError(f"cannot read {path}: {getattr(error, 'strerror', 'it is not UTF-8 text')}") from None
+
+
+def broker(*, required: bool) -> Decorator:
+    return bundle(
+        "broker",
+        _broker,
+        option("--broker", "address", required=required, metavar="HOST:PORT", help="Kafka's bootstrap servers."),
+        option("--prefix", default="blockmark", help="The start of the names of Blockmark's own topics."),
+        option("--tls", is_flag=True, help="Connect with TLS."),
+        option("--tls-ca", type=FILE, help="The authority that signed the broker's certificate. Implies --tls."),
+        option("--tls-cert", type=FILE, help="A client certificate."),
+        option("--tls-key", type=FILE, help="Its private key."),
+        option("--sasl-mechanism", type=click.Choice(SASL_MECHANISMS, case_sensitive=False)),
+        option("--sasl-username"),
+        option("--sasl-password-file", type=FILE, help="Or set BLOCKMARK_SASL_PASSWORD."),
+    )
+
+
+start_from = option(
+    "--from", "start", type=click.Choice(["earliest", "latest"]), default="earliest", help="Where a first run starts."
+)
+partitions = option(
+    "--partitions", type=click.IntRange(1, 10_000), default=DEFAULT_PARTITIONS, help="For topics that are created."
+)
+
+
+def log_progress() -> None:
+    """For the commands that run until they are stopped."""
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING, force=True)
+    logging.getLogger("blockmark_stream").setLevel(logging.INFO)
+    # Faust's services log under the module of the class that extends them.
+    for chatty in ("faust", "mode", "aiokafka", "blockmark_stream.broker.app", "blockmark_stream.broker.table"):
+        logging.getLogger(chatty).setLevel(logging.ERROR)

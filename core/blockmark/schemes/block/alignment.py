@@ -15,9 +15,10 @@ from blockmark.schemes.block.schedule import BLOCKS
 UNMARKED, OFF_TARGET, ON_TARGET = 0, 1, 3
 
 # Scores are sixteenths of a nat, so that they fit 16 bits.
-_HIT, _MISS, _INSERT, _DELETE = (
-    round(16 * math.log(factor)) for factor in (GENERAL.hit, GENERAL.miss, GENERAL.insertion, GENERAL.deletion)
-)
+# The best path is one of many near it, so alone it understates an edited mark. This makes up for them.
+_NEIGHBOURS = 2.2
+_HIT, _MISS = (round(16 * math.log(factor)) for factor in (GENERAL.hit, GENERAL.miss))
+_INSERT, _DELETE = (round(16 * math.log(rate * _NEIGHBOURS)) for rate in (GENERAL.insertion, GENERAL.deletion))
 # A span must be this much likelier than chance: about the log of the number of places it could start in.
 _ENTER = -16 * 13
 # Marks usually begin and end with the text.

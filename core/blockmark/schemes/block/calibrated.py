@@ -7,15 +7,18 @@ few cells that were carried into it, so a stream needs no working array between 
 import bisect
 import math
 import re
+from typing import Any
 
 import msgspec
 import numpy as np
+from numba import njit
 from numpy.typing import NDArray
 
 from blockmark.schemes.base import BLOCK_MAP_LENGTH, Question, Reading, Span, Window, add_span
 from blockmark.schemes.block.alignment import ON_TARGET, align
 from blockmark.schemes.block.lattice import Cells, Lattice
 from blockmark.schemes.block.schedule import BLOCKS, Schedule
+from blockmark.text.tokenizer import Tokens
 
 Vector = NDArray[np.float64]
 
@@ -33,6 +36,28 @@ def look_weights(first: int, count: int) -> Vector:
     """Weights of the looks after blocks `first`, `first` + 1, ... With the last token's they sum to 1."""
     remaining = (1 - LAST_TOKEN_WEIGHT) * np.sqrt(4 / np.arange(first + 4, first + count + 5))
     return remaining[:-1] - remaining[1:]
+
+
+@njit(cache=True)
+def _add_up(before: Any, totals: Any, weights: Any, blocks: int) -> Any:
+    support = np.empty((blocks + 2, len(before)))
+    for payload in range(len(before)):
+        support[0, payload] = before[payload]
+        for look in range(blocks):
+            support[look + 1, payload] = support[look, payload] + weights[look] * totals[look, payload]
+        support[-1, payload] = support[-2, payload] + LAST_TOKEN_WEIGHT * totals[-1, payload]
+    return support
+
+
+@njit(cache=True)
+def _candidates(support: Any, totals: Any, prior: Any) -> Any:
+    """The leading payload, then any other that this segment's totals support."""
+    leader = int(np.argmax(support * prior))
+    found = [leader]
+    for payload in range(len(prior)):
+        if payload != leader and totals[:, payload].max() * prior[payload] > SUPPORTED**2:
+            found.append(payload)
+    return found
 
 
 class _State(msgspec.Struct, array_like=True):
@@ -59,30 +84,36 @@ class CalibratedScorer:
         self._schedule = schedule
         self._lattice = Lattice(schedule)
         self._threshold = question.threshold
-        self._first_weights = look_weights(0, BLOCKS)[:, None]
+        self._supported = min(SUPPORTED, question.threshold / 2)
+        self._first_weights = look_weights(0, BLOCKS)
         payloads = len(schedule.bits)
+        self._no_support = np.frombuffer(bytes(8 * payloads), np.float64)
         issued = [payload for payload in question.issued or range(payloads) if payload < payloads]
         self._prior = np.bincount(issued, minlength=payloads) / max(len(issued), 1)
         # When naming the id, unlisted ones keep half of the prior: the list may be out of date.
         unlisted = self._prior == 0
         self._naming_prior = self._prior / 2 + unlisted / 2 / unlisted.sum() if unlisted.any() else self._prior
-        self.shortest = self._shortest_detectable(min(issued)) if issued else 1 << 62
+        flawless = self._flawless_mark(min(issued, default=0))
+        self.shortest = self._shortest_detectable(flawless) if issued else 1 << 62
+        # Loads every kernel now, and not in the middle of the first marked text.
+        self.read_whole(Window(flawless, 0, int))
 
-    def _shortest_detectable(self, payload: int) -> int:
-        """The length at which a flawless mark first reaches the threshold."""
+    def _flawless_mark(self, payload: int) -> Tokens:
         schedule, length = self._schedule, self._schedule.length
         tokens_by_side = np.argmax(schedule.splits == np.arange(256)[:, None], axis=1)
         # Outside its own block a token's sides are arbitrary, as those of real tokens are.
         sides = np.arange(length) * 0x9E3779B1 >> 16 & 0xFF
         own = 1 << np.arange(length) // self.block_length
-        flawless = tokens_by_side[sides & ~own | own * schedule.bits[payload]].astype(np.uint32)
+        flawless: Tokens = tokens_by_side[sides & ~own | own * schedule.bits[payload]].astype(np.uint32)
         flawless.flags.writeable = False
+        return flawless
 
+    def _shortest_detectable(self, flawless: Tokens) -> int:
         def evidence(count: int) -> float:
             totals = self._lattice.run(flawless[:count], None, carry=False)[0]
             return float(self._accumulate(_State(), totals, count)[-1] @ self._prior)
 
-        return bisect.bisect_left(range(length + 1), self._threshold, lo=1, key=evidence)
+        return bisect.bisect_left(range(len(flawless) + 1), self._threshold, lo=1, key=evidence)
 
     def read_whole(self, window: Window) -> Reading:
         return self._read(_State(), window, final=True, each_block=False)[0]
@@ -123,15 +154,14 @@ class CalibratedScorer:
 
     def _accumulate(self, state: _State, totals: Vector, count: int) -> Vector:
         """Each payload's evidence: before the segment, after each whole block, and if the text ends here."""
-        blocks = count // self.block_length
-        weights = (
-            look_weights(state.start // self.block_length, BLOCKS)[:, None] if state.start else self._first_weights
-        )
-        support = np.empty((blocks + 2, len(self._prior)))
-        support[0] = np.frombuffer(state.support, "<f8") if state.start else 0
-        np.multiply(totals[:blocks], weights[:blocks], out=support[1:-1])
-        np.multiply(totals[-1], LAST_TOKEN_WEIGHT, out=support[-1])
-        return np.add.accumulate(support, out=support)
+        before, weights = self._no_support, self._first_weights
+        if state.start:
+            before, weights = (
+                np.frombuffer(state.support, "<f8"),
+                look_weights(state.start // self.block_length, BLOCKS),
+            )
+        support: Vector = _add_up(before, totals, weights, count // self.block_length)
+        return support
 
     def _reading(
         self,
@@ -147,7 +177,7 @@ class CalibratedScorer:
         if end < self.shortest:
             # A freak text can beat a flawless mark by a token or two. `too_short` promises that none does.
             evidence = min(evidence, self._threshold / 2)
-        if evidence < min(SUPPORTED, self._threshold / 2):
+        if evidence < self._supported:
             return Reading(end, evidence, end // self.block_length)
         labels = self._label(state, window, end, support, totals, closes=closes)
         matched, block_map, spans = self._tally(state, window, labels, end - self._first_open(state.start))
@@ -157,28 +187,29 @@ class CalibratedScorer:
         self, state: _State, window: Window, end: int, support: Vector, totals: Vector, *, closes: bool
     ) -> NDArray[np.uint8] | None:
         """Aligns the open tokens with the leading payload, and any other that this segment supports."""
-        weighted = support * self._prior
-        if weighted.sum() < min(SUPPORTED, self._threshold / 2):
+        if support @ self._prior < self._supported:
             return None
-        first, leader = self._first_open(state.start), int(weighted.argmax())
+        first, splits = self._first_open(state.start), self._schedule.splits
         tokens = window.tokens[first - window.first : end - window.first]
-        labels = np.zeros(len(tokens), np.uint8)
-        for payload in {leader, *np.flatnonzero(totals.max(axis=0) * self._prior > SUPPORTED**2).tolist()}:
-            certain = payload == leader and not state.spans
-            bits = self._schedule.bits[payload]
-            labels |= align(tokens, self._schedule.splits, bits, first == 0, closes, state.span_open, certain)
+        leader, *others = _candidates(support, totals, self._prior)
+        edges = (first == 0, closes, state.span_open)
+        labels: NDArray[np.uint8] = align(tokens, splits, self._schedule.bits[leader], *edges, not state.spans)
+        for payload in others:
+            labels |= align(tokens, splits, self._schedule.bits[payload], *edges, False)
         return labels
 
     def _tally(
         self, state: _State, window: Window, labels: NDArray[np.uint8] | None, count: int
     ) -> tuple[int, str, tuple[Span, ...]]:
         """The settled matches and spans, with those of the first `count` open tokens added."""
-        code, blocks = self._schedule.code, count // self.block_length
+        size, blocks = self.block_length, count // self.block_length
         added, spans = "0" * blocks, state.spans
         if labels is not None:
             raw, first = labels[:count].tobytes(), self._first_open(state.start)
-            hits = (raw.count(ON_TARGET, at, at + code.length) for at in range(0, blocks * code.length, code.length))
-            added = "".join("01"[code.length - on_target <= code.radius] for on_target in hits)
+            needed = size - self._schedule.code.radius
+            added = "".join(
+                ["01"[raw.count(ON_TARGET, at, at + size) >= needed] for at in range(0, blocks * size, size)]
+            )
             for run in _MARKED_RUN.finditer(raw):
                 spans = add_span(spans, window.locate(first + run.start()), window.locate(first + run.end()))
         return state.matched + added.count("1"), (state.block_map + added)[-BLOCK_MAP_LENGTH:], spans
@@ -186,8 +217,10 @@ class CalibratedScorer:
     def _name(self, support: Vector) -> tuple[int, float] | tuple[None, None]:
         """The id, if it is issued, nearly certain, and not one of two that are both in the text."""
         odds = support * self._naming_prior
-        runner_up, best = np.argsort(odds)[-2:].tolist()
-        confidence = odds[best] / (1 + odds.sum())  # the 1 is the weight of "no mark"
-        if confidence < PAYLOAD_CERTAINTY or not self._prior[best] or odds[runner_up] > SUPPORTED**2:
+        best = int(odds.argmax())
+        leading, odds[best] = float(odds[best]), 0
+        others = float(odds.sum())
+        confidence = leading / (1 + leading + others)  # the 1 is the weight of "no mark"
+        if confidence < PAYLOAD_CERTAINTY or not self._prior[best] or others > SUPPORTED**2:
             return None, None
         return best, math.floor(confidence * 1e6) / 1e6

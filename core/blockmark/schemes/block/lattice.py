@@ -4,14 +4,15 @@ Paths only move forward and end with the schedule, so none meets a pad bit twice
 therefore has its prior as its mean weight, and each payload's total has mean at most 1.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numba import njit
 from numpy.typing import NDArray
 
 from blockmark.schemes.block.forward import STRIDE, UNIT, forward, lane_factors
 from blockmark.schemes.block.lanes import WIDTH
-from blockmark.schemes.block.schedule import Schedule
+from blockmark.schemes.block.schedule import BLOCKS, Schedule
 from blockmark.text.tokenizer import Tokens
 
 
@@ -88,15 +89,36 @@ class Lattice:
         Returns each payload's total after each block (the last may be partial), and if `carry` the cells
         to go on from. A block's totals do not depend on the tokens after it.
         """
-        splits, later = self._splits, self._later
-        start, cells = (self._first, _NO_CELLS) if carried is None else (later, carried)
-        general, cells = forward(tokens, splits, self._all_payloads, self._general, start, later, cells, carry)
-        totals = general * GENERAL_SHARE
-        if general.max() > PROMISING:
-            open_looks = (general > PROMISING) & (general < DECISIVE)
-            for payload in np.flatnonzero(open_looks.any(axis=0)):
-                looks = np.flatnonzero(open_looks[:, payload])
-                needed, wanted = tokens[: (looks[-1] + 1) * self._block], self._one_payload[payload]
-                special, _ = forward(needed, splits, wanted, self._special, start, later, _NO_CELLS, False)
-                totals[looks, payload] += special[looks].sum(axis=1) * ((1 - GENERAL_SHARE) / WIDTH)
-        return totals, cells
+        start, cells = (self._first, _NO_CELLS) if carried is None else (self._later, carried)
+        lanes = (self._all_payloads, self._general, self._one_payload, self._special)
+        result: tuple[NDArray[np.float64], Cells] = _mix(tokens, self._splits, *lanes, start, self._later, cells, carry)
+        return result
+
+
+@njit(cache=True, nogil=True)
+def _mix(
+    tokens: Any,
+    splits: Any,
+    all_payloads: Any,
+    general: Any,
+    one_payload: Any,
+    special: Any,
+    start: Any,
+    later: Any,
+    carried: Any,
+    carry: bool,
+) -> Any:
+    totals, cells = forward(tokens, splits, all_payloads, general, start, later, carried, carry)
+    mixed = totals * GENERAL_SHARE
+    size = len(start) // BLOCKS
+    for payload in range(totals.shape[1]):
+        needed = 0
+        for look in range(len(totals)):
+            needed = look + 1 if PROMISING < totals[look, payload] < DECISIVE else needed
+        if needed:
+            own, fresh = one_payload[payload], np.empty((2, 0), np.float32)
+            lanes, _ = forward(tokens[: needed * size], splits, own, special, start, later, fresh, np.bool_(False))
+            for look in range(needed):
+                if PROMISING < totals[look, payload] < DECISIVE:
+                    mixed[look, payload] += lanes[look].mean() * (1 - GENERAL_SHARE)
+    return mixed, cells

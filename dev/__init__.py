@@ -1,0 +1,1 @@
+"""Local services for tests, benchmarks and development. Not part of the installed package."""

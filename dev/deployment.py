@@ -1,0 +1,183 @@
+"""Blockmark's own processes around a local Kafka, and the faults that they must survive."""
+
+import contextlib
+import json
+import os
+import random
+import subprocess
+import sys
+import time
+import uuid
+from pathlib import Path
+
+import confluent_kafka
+
+from blockmark_stream.broker.connection import Broker
+from blockmark_stream.broker.reading import follow
+from blockmark_stream.broker.topics import ensure_topics
+from dev.local_kafka import wait_until
+
+BLOCKMARK = str(Path(sys.executable).parent / "blockmark")
+
+
+class Service:
+    """A long-running command whose output goes to a file."""
+
+    def __init__(self, command, log, env=None):
+        self._log = log
+        with log.open("wb") as file:
+            self.process = subprocess.Popen(
+                list(map(str, command)), stdout=file, stderr=file, env=os.environ | (env or {})
+            )
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def wait_for(self, words, count=1):
+        wait_until(
+            lambda: self.process.poll() is not None or self.log.count(words) >= count, f"{words!r} in {self._log}"
+        )
+        if self.log.count(words) < count:
+            raise RuntimeError(f"it ended with {self.process.returncode}:\n{self.log}")
+        return self
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def stop(self):
+        self.process.terminate()
+        return self.process.wait(60)
+
+
+class Deployment(contextlib.ExitStack):
+    """Topics and groups of its own, so that many can share one broker."""
+
+    def __init__(self, kafka, keys, folder, partitions=4):
+        super().__init__()
+        self.kafka, self.keys, self.folder, self.partitions = kafka, keys, Path(folder), partitions
+        self.prefix = f"run{uuid.uuid4().hex[:8]}"
+        self.broker = Broker(kafka.address, self.prefix)
+        self.options = ["--broker", kafka.address, "--prefix", self.prefix]
+
+    def create_topics(self):
+        kinds = ["events", "prompts", "updates", "alerts", "rejected"]
+        ensure_topics(self.broker, kinds, partitions=self.partitions)
+        return self
+
+    def start(self, command, env=None):
+        service = Service(command, self.folder / f"{uuid.uuid4().hex[:8]}.log", env)
+        self.callback(service.kill)
+        return service
+
+    def _blockmark(self, name, options, env):
+        common = [*self.options, "--keys", self.keys, "--partitions", self.partitions]
+        return self.start([BLOCKMARK, name, *common, "--group", f"{self.prefix}-{name}", *options], env)
+
+    def processor(self, *options, env=None):
+        return self._blockmark("serve", options, env)
+
+    def worker(self, *options, env=None):
+        return self._blockmark("worker", options, env)
+
+    def client(self, **settings):
+        """Another library's producer, as users' own programs would use."""
+        return confluent_kafka.Producer({"bootstrap.servers": self.kafka.address, "log_level": 0, **settings})
+
+    def produce(self, records, topic=None, **settings):
+        """Sends (key, value) pairs. A value that is not bytes or None is sent as JSON."""
+        client = self.client(**settings)
+        for key, value in records:
+            data = value if isinstance(value, bytes | None) else json.dumps(value).encode()
+            client.produce(topic or self.broker.topic("events"), data, key)
+        if client.flush(60):
+            raise TimeoutError("the broker did not take the records")
+
+    def raw(self, topic):
+        return [record for records in follow(self.broker, topic, to_end=True) for record in records]
+
+    def read(self, kind):
+        return [json.loads(record.value) for record in self.raw(self.broker.topic(kind))]
+
+    def finals(self, count, seconds=90):
+        """The final updates by id, once there are this many. Of several revisions, the highest."""
+
+        def enough():
+            updates = sorted((u for u in self.read("updates") if u.get("final")), key=lambda u: u["revision"])
+            found = {update["id"]: update for update in updates}
+            return found if len(found) >= count else None
+
+        return wait_until(enough, f"{count} final results", seconds)
+
+    def detect(self, events):
+        """Every update that `blockmark detect` makes of these events."""
+        lines = "".join(json.dumps(event) + "\n" for event in events).encode()
+        command = [BLOCKMARK, "detect", "--keys", self.keys, "--updates", "--format", "jsonl", "-"]
+        return list(map(json.loads, subprocess.run(command, input=lines, capture_output=True).stdout.splitlines()))
+
+
+def interleaved(streams, rng, open_at_once=40):
+    """Merges lists of events at random, keeping each one's order."""
+    waiting, active = [list(reversed(events)) for events in reversed(streams)], []
+    while waiting or active:
+        while waiting and len(active) < open_at_once:
+            active.append(waiting.pop())
+        chosen = rng.randrange(len(active))
+        yield active[chosen].pop()
+        if not active[chosen]:
+            del active[chosen]
+
+
+class FaultRun:
+    """Sends events steadily, so that every fault strikes with streams open and records in flight."""
+
+    def __init__(self, deployment, events, parts, seed=0):
+        self.deployment, self.events, self.rng = deployment, events, random.Random(seed)
+        size = -(-len(events) // parts)
+        self._parts = (events[at : at + size] for at in range(0, len(events), size))
+        self._client = deployment.client(**{"enable.idempotence": True, "partitioner": "murmur2_random"})
+
+    def send_part(self, fault=lambda: None, seconds=1.6):
+        """Sends the next part over a few checkpoints' time, with the fault at a random point."""
+        part = next(self._parts, [])
+        strike = self.rng.randrange(len(part) or 1)
+        for number, event in enumerate(part):
+            key = event["id"] if "seq" in event else None
+            self._client.produce(self.deployment.broker.topic("events"), json.dumps(event), key)
+            if number == strike:
+                fault()
+            time.sleep(seconds / len(part))
+
+    def finish(self):
+        for _ in range(len(self.events)):
+            self.send_part(seconds=0)
+        if self._client.flush(90):
+            raise TimeoutError("the broker did not take the events")
+        return compare_with_detect(self.deployment, self.events)
+
+
+def compare_with_detect(deployment, events):
+    """Counts of what was compared, and of each way in which the topics differ from `detect`."""
+    expected = {update["update_id"]: update for update in deployment.detect(events)}
+    flagged = {}
+    for update in expected.values():
+        if update["verdict"] == "watermarked":
+            flagged.setdefault((update["id"], update["revision"]), update)
+
+    def complete():
+        seen = {update["update_id"] for update in deployment.read("updates")}
+        return seen >= expected.keys() and len({a["alert_id"] for a in deployment.read("alerts")}) >= len(flagged)
+
+    with contextlib.suppress(TimeoutError):
+        wait_until(complete, "every update", 120)
+    updates, alerts = deployment.read("updates"), {alert.pop("alert_id"): alert for alert in deployment.read("alerts")}
+    distinct = {update["update_id"] for update in updates}
+    counts = {"updates": len(expected), "alerts": len(flagged), "repeated updates": len(updates) - len(distinct)}
+    return counts, {
+        "missing updates": len(expected.keys() - distinct),
+        "wrong updates": sum(expected.get(update["update_id"]) != update for update in updates),
+        "missing alerts": sum(update not in alerts.values() for update in flagged.values()),
+        "extra alerts": max(len(alerts) - len(flagged), 0),
+        "rejections": len(deployment.read("rejected")),
+    }

@@ -1,0 +1,1 @@
+"""Kafka: the Faust processor, the generator worker, and a producer for users' own programs."""

@@ -1,0 +1,262 @@
+"""Runs the pipeline step on Kafka partitions, at least once.
+
+Updates leave as soon as they are made. Every second, and before a partition moves, a checkpoint
+  1. waits until the broker has every update, alert and rejection made so far,
+  2. checks that the group still counts on us,
+  3. writes the changed states, each with the offset that it accounts for,
+  4. commits the offsets, with each partition's clock, and
+  5. removes forgotten states.
+So stored state is never ahead of the outputs nor behind the offsets. A crash anywhere leads to a replay,
+which skips the pieces that a state already accounts for, and repeats the other updates under the same ids.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from aiokafka import TopicPartition
+from aiokafka.errors import KafkaError
+from aiokafka.structs import OffsetAndMetadata
+
+from blockmark_stream.broker.app import App, Records
+from blockmark_stream.broker.connection import Broker
+from blockmark_stream.broker.records import INDEX_BITS, read_records
+from blockmark_stream.broker.topics import changelog_of
+from blockmark_stream.events import Batch, Fields
+from blockmark_stream.pipeline import Output
+from blockmark_stream.service import Engine
+from blockmark_stream.streams import Streams
+from blockmark_stream.updates import encode
+
+CHECKPOINT_SECONDS = 1.0
+# How long a restore, and a rebalance, may show no progress.
+_RESTORE_PATIENCE_SECONDS = 20
+_REBALANCE_PATIENCE_SECONDS = 120
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class Partition:
+    streams: Streams
+    changelog: TopicPartition
+    next_offset: int
+    committed: OffsetAndMetadata
+    unsaved: set[str] = field(default_factory=set)
+    heard: float = field(default_factory=time.monotonic)
+    """When its clock last moved."""
+
+    def progress(self) -> OffsetAndMetadata:
+        return OffsetAndMetadata(self.next_offset, repr(self.streams.clock))
+
+
+class Processor:
+    def __init__(
+        self, broker: Broker, group: str, sources: list[str], engine: Engine, fields: Fields, *, from_latest: bool
+    ) -> None:
+        self.app = App(broker, group, sources, self)
+        self.failure: BaseException | None = None
+        """Once set, memory may be ahead of the broker, and only a restart can go on safely."""
+        self.partitions: dict[TopicPartition, Partition] | None = None
+        """None until the assigned partitions are restored and positioned."""
+        self._broker, self._group, self._engine, self._fields = broker, group, engine, fields
+        self._from_latest = from_latest
+        self._assigned: set[TopicPartition] | None = None
+        self._last_progress = time.monotonic()
+        self._lock = asyncio.Lock()
+        self._unconfirmed: list[asyncio.Future[Any]] = []
+        self._last_checkpoint = time.monotonic()
+
+    def on_assigned(self, partitions: Iterable[Any]) -> None:
+        self._assigned = {TopicPartition(*partition) for partition in partitions}
+        self._last_progress = time.monotonic()
+        if not self._assigned:
+            self.partitions = {}  # more processors than partitions
+
+    def check_progress(self) -> None:
+        """Faust's rebalancing has races that would otherwise leave partitions unread, with no error."""
+        patience = _RESTORE_PATIENCE_SECONDS if self._assigned else _REBALANCE_PATIENCE_SECONDS
+        if self.partitions is not None or not self._engine.ready:
+            self._last_progress = time.monotonic()
+        elif time.monotonic() - self._last_progress > patience:
+            raise TimeoutError(f"taking over the partitions has made no progress for {patience} s")
+
+    async def on_revoked(self) -> None:
+        self._assigned = None
+        await self._guarded(self._let_go)
+
+    async def poll(self, fetch: Callable[[], Awaitable[Records]]) -> Records:
+        if self.partitions is None and not self.app.rebalancing:
+            await self._guarded(self._take_over)
+        partitions = self.partitions
+        records = await fetch()
+        own = {tp: records.pop(tp) for tp in list(records) if tp.topic in self.app.stores}
+
+        async def process() -> None:
+            # Records fetched across a rebalance are dropped: taking over seeks back to them.
+            if partitions is not None and partitions is self.partitions:
+                await self._process(partitions, own)
+
+        await self._guarded(process)
+        if records:
+            self._last_progress = time.monotonic()
+        return records
+
+    async def _guarded(self, work: Callable[[], Awaitable[None]]) -> None:
+        async with self._lock:
+            try:
+                if self.failure is None:
+                    await work()
+            except Exception as error:
+                self.failure = error
+
+    async def _process(self, partitions: dict[TopicPartition, Partition], fetched: Records) -> None:
+        if not self._engine.ready:
+            await self._let_go()
+            return
+        for tp, records in fetched.items():
+            partition = partitions[tp]
+            # Faust seeks back to the committed offsets when it sees fit.
+            if fresh := [record for record in records if record.offset >= partition.next_offset]:
+                await self._step(partition, read_records(fresh, self._fields))
+                partition.next_offset = fresh[-1].offset + 1
+        if time.monotonic() - self._last_checkpoint > CHECKPOINT_SECONDS:
+            await self._let_time_pass(partitions)
+            await self._checkpoint(partitions)
+
+    async def _step(self, partition: Partition, batch: Batch, now: float = 0.0) -> None:
+        output = self._engine.step(partition.streams, batch, now)
+        partition.unsaved |= output.changed
+        partition.heard = time.monotonic()
+        await self._publish(output)
+
+    async def _publish(self, output: Output) -> None:
+        send, topic, sent = self.app.sender.send, self._broker.topic, self._unconfirmed
+        updates = topic("updates")
+        for update in output.updates:
+            sent.append(await send(updates, encode(update), update.id.encode()))
+        for alert in output.alerts:
+            sent.append(await send(topic("alerts"), alert.to_json(), alert.update.id.encode()))
+        for rejection in output.rejections:
+            sent.append(await send(topic("rejected"), encode(rejection), rejection.origin.encode()))
+
+    async def _let_time_pass(self, partitions: dict[TopicPartition, Partition]) -> None:
+        """A partition's clock follows the wall clock only while the broker says that it has nothing unread."""
+        now = time.monotonic()
+        quiet = [tp for tp, part in partitions.items() if part.streams and now - part.heard > CHECKPOINT_SECONDS]
+
+        async def caught_up(consumer: Any) -> list[TopicPartition]:
+            ends = await consumer.end_offsets(quiet)
+            return [tp for tp in quiet if await consumer.position(tp) >= ends[tp]]
+
+        try:
+            idle = await self.app.ask(caught_up) if quiet else []
+        except KafkaError:
+            return
+        for partition in map(partitions.__getitem__, idle):
+            await self._step(partition, [], partition.streams.clock + now - partition.heard)
+
+    async def _checkpoint(self, partitions: dict[TopicPartition, Partition]) -> None:
+        self._last_checkpoint = time.monotonic()
+        moved = {
+            tp: part for tp, part in partitions.items() if part.unsaved or part.next_offset > part.committed.offset
+        }
+        if not moved:
+            return
+        await self._confirm()
+        if any(partition.unsaved for partition in moved.values()):
+            # This fails if we were evicted, so that we cannot overwrite our successor's states.
+            await self._commit({tp: partition.committed for tp, partition in moved.items()})
+        await self._write_states(moved, removed=False)
+        await self._commit({tp: partition.progress() for tp, partition in moved.items()})
+        await self._write_states(moved, removed=True)
+        for partition in moved.values():
+            partition.committed = partition.progress()
+            partition.unsaved.clear()
+
+    async def _write_states(self, partitions: dict[TopicPartition, Partition], *, removed: bool) -> None:
+        last = {}
+        for tp, partition in partitions.items():
+            topic, number = partition.changelog
+            for stream_id in partition.unsaved:
+                if (stream_id not in partition.streams) == removed:
+                    value = partition.streams.stored(stream_id)
+                    last[tp] = await self.app.sender.send(topic, value, stream_id.encode(), number)
+                    self._unconfirmed.append(last[tp])
+        await self._confirm()
+        for tp, sent in last.items():
+            self.app.stores[tp.topic].set_persisted_offset(tp, sent.result().offset)
+
+    async def _confirm(self) -> None:
+        for sent in self._unconfirmed:
+            await sent
+        self._unconfirmed.clear()
+
+    async def _commit(self, offsets: dict[TopicPartition, OffsetAndMetadata]) -> None:
+        await self.app.ask(lambda consumer: consumer.commit(offsets))
+
+    async def _let_go(self) -> None:
+        partitions, self.partitions = self.partitions, None
+        await self._checkpoint(partitions or {})
+
+    async def _take_over(self) -> None:
+        if not self._assigned or not self._engine.ready:
+            return
+        stores = self.app.stores
+        changelogs = {
+            tp: TopicPartition(changelog_of(self._broker, self._group, tp.topic), tp.partition)
+            for tp in self._assigned
+            if tp.topic in stores
+        }
+        if not self._assigned.issuperset(changelogs.values()):
+            raise RuntimeError("a source topic has gained partitions, and its changelog must follow")
+        everything = list(self._assigned)
+        starts = await self.app.ask(lambda consumer: consumer.beginning_offsets(everything))
+        ends = await self.app.ask(lambda consumer: consumer.end_offsets(everything))
+        # Faust may call a restore complete that belonged to the rebalance before this one.
+        restored = (stores[tp.topic].persisted_offset(tp) for tp in changelogs)
+        if any(
+            starts[log] < ends[log] and at != ends[log] - 1
+            for log, at in zip(changelogs.values(), restored, strict=True)
+        ):
+            return
+        partitions = {}
+        for tp, progress in (await self._position(list(changelogs), starts, ends)).items():
+            streams = stores[tp.topic].data[tp.partition]
+            streams.resume(_clock_of(progress), ends[tp] << INDEX_BITS)
+            partitions[tp] = Partition(streams, changelogs[tp], progress.offset, progress)
+        self.partitions = partitions
+        _log.info("processing %d partitions", len(partitions))
+
+    async def _position(
+        self, sources: list[TopicPartition], starts: dict[Any, int], ends: dict[Any, int]
+    ) -> dict[TopicPartition, OffsetAndMetadata]:
+        async def seek(consumer: Any) -> dict[TopicPartition, OffsetAndMetadata]:
+            # The public `committed` leaves out the metadata, where the clock is.
+            known = await consumer._coordinator.fetch_committed_offsets(sources)
+            found = {}
+            for tp in sources:
+                offset, clock = known.get(tp, (-1, ""))
+                if offset < 0:
+                    offset = (ends if self._from_latest else starts)[tp]
+                elif not starts[tp] <= offset <= ends[tp]:
+                    _log.error("offset %d of %s:%d is gone from the broker; going on from its start", offset, *tp)
+                    offset = starts[tp]
+                found[tp] = OffsetAndMetadata(offset, clock)
+                consumer.seek(tp, offset)
+            # Committing at once pins "latest", so that a crash cannot skip what arrives meanwhile.
+            await consumer.commit(found)
+            return found
+
+        positions: dict[TopicPartition, OffsetAndMetadata] = await self.app.ask(seek)
+        return positions
+
+
+def _clock_of(progress: OffsetAndMetadata) -> float:
+    try:
+        return float(progress.metadata)
+    except ValueError:  # a new group, or offsets that an operator has reset
+        return 0.0
