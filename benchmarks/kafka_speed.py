@@ -61,13 +61,6 @@ class Rig(contextlib.ExitStack):
         return outputs / (sum(self.process.cpu_times()[:2]) - cpu), outputs / (time.monotonic() - started)
 
 
-def detect_rate(folder, records):
-    """Per CPU-second, without start-up, as the jobs are measured."""
-    paths = [timing.write_records(folder / f"{len(some)}.jsonl", some) for some in (records, records[:1])]
-    whole, start_up = (sum(timing.run_detect(folder / "keys.json", path)[:2]) for path in paths)
-    return len(records) / (whole - start_up)
-
-
 def throughput(kafka, folder, data):
     posts = [(None, encode(row)) for row in corpus.rows(data, "posts")]
     texts = load_tokenizer(corpus.MODEL).reference.decode_batch(timing.human_passages(data).tolist()) * 12
@@ -79,7 +72,7 @@ def throughput(kafka, folder, data):
             rates[job] = rig.work_off(posts * repeats, len(posts) * repeats)[0]
     with Rig(kafka, folder) as rig:
         ours = rig.work_off(batched, len(events))[0]
-    embedded = detect_rate(folder, events)
+    embedded = timing.detect_rate(folder, events)
     body = [
         ["One post a record", "Empty Faust job", f"{rates['faust']:,.0f}", "1"],
         ["", "Processor", f"{rates['blockmark']:,.0f}", f"{rates['blockmark'] / rates['faust']:.1f}"],

@@ -45,3 +45,12 @@ def run_detect(keys, path):
     if process.returncode:
         raise RuntimeError(f"detect exited with {process.returncode}")
     return usage
+
+
+def detect_rate(folder, records):
+    """Per CPU-second, without start-up, as running services are measured."""
+    paths = [write_records(folder / f"{len(some)}.jsonl", some) for some in (records, records[:1])]
+    whole, start_up = (sum(run_detect(folder / "keys.json", path)[:2]) for path in paths)
+    return len(records) / (whole - start_up)
+
+

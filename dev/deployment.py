@@ -1,16 +1,20 @@
 """Blockmark's own processes around a local Kafka, and the faults that they must survive."""
 
 import contextlib
+import http.client
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 import time
+import urllib.parse
 import uuid
 from pathlib import Path
 
 import confluent_kafka
+from prometheus_client.parser import text_string_to_metric_families
 
 from blockmark_stream.broker.connection import Broker
 from blockmark_stream.broker.reading import follow
@@ -181,3 +185,39 @@ def compare_with_detect(deployment, events):
         "extra alerts": max(len(alerts) - len(flagged), 0),
         "rejections": len(deployment.read("rejected")),
     }
+
+
+class Api:
+    """A client of the HTTP service that a `Service` has started."""
+
+    def __init__(self, service, token=None):
+        self.service = service.wait_for("listening on")
+        self.address = re.search(r"listening on (\S+)", service.log)[1]
+        self.host = self.address.removeprefix("http://")
+        self._headers = {"Authorization": f"Bearer {token}"} if token else {}
+
+    def call(self, method, path, body=None, headers=None):
+        """The status, and the body: decoded if it is JSON."""
+        data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+        with contextlib.closing(http.client.HTTPConnection(self.host, timeout=60)) as connection:
+            connection.request(method, path, data, self._headers | (headers or {}))
+            response = connection.getresponse()
+            answer = response.read().decode()
+        return response.status, json.loads(answer) if "json" in response.getheader("Content-Type", "") else answer
+
+    def post(self, events):
+        return self.call("POST", "/v1/events", events)[1]
+
+    def stream(self, name):
+        status, body = self.call("GET", f"/v1/streams/{urllib.parse.quote(name, safe='')}")
+        return body if status == 200 else None
+
+    def ready(self):
+        wait_until(lambda: self.call("GET", "/readyz")[0] == 200, "readiness")
+        return self
+
+    def metric(self, name, **labels):
+        """The sum of the samples with these labels."""
+        families = text_string_to_metric_families(self.call("GET", "/metrics")[1])
+        samples = (sample for family in families for sample in family.samples)
+        return sum(s.value for s in samples if s.name == f"blockmark_{name}" and s.labels.items() >= labels.items())

@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, settings
 from blockmark import Block, Detector, Key, Keyring
 from blockmark.schemes.block.schedule import Schedule
 from blockmark.text.tokenizer import load_tokenizer
-from blockmark_stream import demo
+from blockmark_stream.demo import recordings
 from dev.deployment import BLOCKMARK, Deployment
 from dev.local_kafka import LocalKafka, free_port
 
@@ -33,7 +33,7 @@ settings.load_profile("seeded")
 
 
 def make_key(label, tokenizer=GPT2, **parameters):
-    scheme = Block(**{"delta": 3.0, "hard": False, "code": demo.bundled()[0].scheme.code} | parameters)
+    scheme = Block(**{"delta": 3.0, "hard": False, "code": recordings.bundled()[0].scheme.code} | parameters)
     return Key.from_secret(hashlib.sha256(label.encode()).digest(), load_tokenizer(tokenizer).ref, scheme)
 
 

@@ -20,7 +20,7 @@ from blockmark import Block, ConfigError, Detector, Key, Keyring
 from blockmark.codes import Code
 from blockmark.schemes.block.schedule import Schedule
 from blockmark.text.tokenizer import load_tokenizer
-from blockmark_stream import demo
+from blockmark_stream.demo import recordings
 from tests.conftest import GPT2, SMOL, make_key, marked_text
 
 
@@ -117,7 +117,7 @@ def test_generated_keys_differ_and_never_show_their_secret():
 
 
 def test_no_keyring_file_may_hold_the_demo_key(tmp_path):
-    demo.bundled()[1].save(tmp_path / "keys.json")
+    recordings.bundled()[1].save(tmp_path / "keys.json")
     with pytest.raises(ConfigError, match="demo key"):
         Keyring.load(tmp_path / "keys.json")
 

@@ -55,6 +55,7 @@ class Detector:
             issued = set(map(max(keys, key=lambda key: key.scheme.payload_count).check_payload, payloads))
             if not issued:
                 raise ConfigError("the list of issued payloads is empty; leave it out to consider every id")
+        self.keys = keys
         self.alpha = alpha
         self.rule = rule
         question = Question(len(keys) / alpha, issued, rule)

@@ -1,5 +1,13 @@
 """Errors whose message is meant for the user. None of them ever holds a secret."""
 
+from typing import Literal
+
+ErrorCode = Literal[
+    "bad_content", "bad_csv", "bad_encoding", "bad_field", "bad_json", "bad_payload", "bad_record", "bad_tokens",
+    "conflicting_piece", "empty_prompt", "internal_error", "late_piece", "missing_id", "missing_text",
+    "mixed_content", "prompt_too_long", "stream_closed", "too_large", "unreadable", "unsupported_format", "wrong_key",
+]  # fmt: skip
+
 
 class BlockmarkError(ValueError):
     """Base of every error that Blockmark raises on purpose."""
@@ -12,7 +20,7 @@ class ConfigError(BlockmarkError):
 class InputError(BlockmarkError):
     """One text or record that cannot be scored. Other input is unaffected."""
 
-    def __init__(self, code: str, message: str) -> None:
+    def __init__(self, code: ErrorCode, message: str) -> None:
         super().__init__(code, message)
         self.code = code
         self.message = message

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from blockmark import ConfigError, InputError
+from blockmark.errors import ErrorCode
 
 MAX_RECORD_BYTES = 1 << 24
 MAX_ID_LENGTH = 1024
@@ -40,7 +41,7 @@ class Event(msgspec.Struct, gc=False):
 class Rejection(msgspec.Struct, gc=False):
     """Why a record was not used. It never holds the record's text."""
 
-    code: str
+    code: ErrorCode
     message: str
     origin: str
     id: str | None = None

@@ -8,6 +8,7 @@ import math
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from blockmark import ConfigError, Detector, InputError, Result
 from blockmark_stream.events import Batch, Event, Rejection
@@ -30,6 +31,15 @@ class Limits:
             raise ConfigError("idle-timeout and remember-closed must be above 0 seconds")
 
 
+class Source(NamedTuple):
+    """Where a flagged text came from, so that its spans can be shown."""
+
+    text: str | None
+    """A whole post's."""
+    first_offset: int
+    last_offset: int
+
+
 @dataclass
 class Output:
     updates: list[Update | Erasure] = field(default_factory=list)
@@ -37,6 +47,8 @@ class Output:
     rejections: list[Rejection] = field(default_factory=list)
     changed: set[str] = field(default_factory=set)
     """The streams whose state is to be stored or removed."""
+    sources: dict[str, Source] = field(default_factory=dict)
+    """By `update_id`, for the watermarked updates."""
 
 
 class Pipeline:
@@ -120,6 +132,8 @@ class _Step:
         update = self._make_update(event.id, result, event.revision, content, event.passed)
         self.output.updates.append(update)
         if result.verdict == "watermarked":
+            text = event.content if isinstance(event.content, str) else None
+            self.output.sources[update.update_id] = Source(text, event.offset, event.offset)
             self._alert(update, content)
         if event.revision and (state := self._streams.get(event.id)) and event.revision > state.revision:
             self._store(event.id, StreamState(revision=event.revision, offset=max(event.offset, state.offset)))
@@ -139,7 +153,7 @@ class _Step:
         if state and (_replayed(event, state) or event.revision < state.revision):
             return
         if state is None or state.erased or event.revision > state.revision:
-            state = StreamState(revision=event.revision, progress=self._detector.open())
+            state = StreamState(revision=event.revision, progress=self._detector.open(), first_offset=event.offset)
         piece = Piece(event.content, event.final)
         if state.order.is_repeat(seq, piece):
             return
@@ -186,9 +200,11 @@ class _Step:
                 incomplete,
             )
             self.output.updates.append(update)
-            if result.verdict == "watermarked" and not state.alerted:
-                state.alerted = True
-                self._alert(update, state.opening)
+            if result.verdict == "watermarked":
+                self.output.sources[update.update_id] = Source(None, state.first_offset, state.offset)
+                if not state.alerted:
+                    state.alerted = True
+                    self._alert(update, state.opening)
 
     def _alert(self, update: Update, content: int | None) -> None:
         # The paper's rule flags a tenth of all unmarked texts, so it must never accuse anyone.

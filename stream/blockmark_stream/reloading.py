@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -15,7 +16,14 @@ CHECK_SECONDS = 1.0
 _log = logging.getLogger(__name__)
 
 
-class Reloading(Generic[T]):
+@dataclass
+class Following(Generic[T]):
+    current: T | None
+    broken: bool = False
+    """Whether the file has changed into something that cannot be used."""
+
+
+class Reloading(Following[T]):
     """`current` is what `build` made of the latest keyring that could be used.
 
     It is None while a sound keyring has no key for the job, since going on with revoked keys would be wrong.
@@ -24,8 +32,7 @@ class Reloading(Generic[T]):
     def __init__(self, path: Path, build: Callable[[Keyring], T], has_key: Callable[[Keyring], bool]) -> None:
         self._path, self._build, self._has_key = path, build, has_key
         self._seen = self._signature()
-        self.current: T | None = build(Keyring.load(path))
-        self.broken = False
+        super().__init__(build(Keyring.load(path)))
         threading.Thread(target=self._follow, daemon=True, name="keyring").start()
 
     def _signature(self) -> object:

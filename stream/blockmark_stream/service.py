@@ -1,25 +1,61 @@
-"""The pipeline as a long-running service uses it: under a keyring that may change."""
+"""Puts a running service together: the engine, its backend, and the ports that it answers on."""
 
-from collections.abc import Sequence
+import asyncio
+import contextlib
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
-from blockmark import Detector
-from blockmark_stream.events import Batch
-from blockmark_stream.pipeline import Limits, Output, Pipeline
-from blockmark_stream.reloading import Reloading
-from blockmark_stream.streams import Streams
+from blockmark_stream.broker.connection import Broker
+from blockmark_stream.engine import Engine
+from blockmark_stream.events import Fields
+from blockmark_stream.web.access import Access
+from blockmark_stream.web.backend import Backend
+from blockmark_stream.web.local import LocalBackend
+from blockmark_stream.web.routes import Routes, health_routes
+from blockmark_stream.web.server import listening
+from blockmark_stream.web.store import Retention, Store
 
 
-class Engine:
-    def __init__(self, detectors: Reloading[Detector], limits: Limits, passed: Sequence[str]) -> None:
-        assert detectors.current is not None
-        self._detectors = detectors
-        self._pipeline = Pipeline(detectors.current, limits, passed)
+@dataclass(frozen=True)
+class Service:
+    engine: Engine
+    fields: Fields
+    access: Access
+    retention: Retention
+    port: int | None
+    metrics_port: int | None
 
-    @property
-    def ready(self) -> bool:
-        """False while every key is revoked."""
-        return self._detectors.current is not None
+    async def run_alone(self, state: Path, stop: asyncio.Event) -> None:
+        backend = LocalBackend(self.engine, self.fields, Store(state / "state.sqlite", self.retention))
+        await self._run(stop.wait(), backend, lambda: backend.ready)
 
-    def step(self, streams: Streams, batch: Batch, now: float = 0.0) -> Output:
-        self._pipeline.detector = self._detectors.current or self._pipeline.detector
-        return self._pipeline.step(streams, batch, now)
+    async def run_on_kafka(
+        self, broker: Broker, group: str, topics: list[str], stop: asyncio.Event, *, from_latest: bool
+    ) -> None:
+        from blockmark_stream.broker import runner
+        from blockmark_stream.broker.processor import Processor
+        from blockmark_stream.broker.view import BrokerBackend
+
+        processor = Processor(broker, group, topics, self.engine, self.fields, from_latest=from_latest)
+        # Following the whole group's updates is work, so only a processor that is asked for the routes does it.
+        view = None
+        if self.port is not None:
+            view = BrokerBackend(self.engine, self.fields, Store(None, self.retention), broker, processor)
+        await self._run(runner.run(processor, stop), view, lambda: processor.ready)
+
+    async def _run(self, main: Coroutine[Any, Any, Any], backend: Backend | None, is_ready: Callable[[], bool]) -> None:
+        self.engine.metrics.ready.set_function(is_ready)
+        async with contextlib.AsyncExitStack() as stack:
+            work = [asyncio.create_task(main)]
+            if backend and self.port is not None:
+                stack.push_async_callback(backend.close)
+                await stack.enter_async_context(listening(self.access, self.port, Routes(backend).all()))
+                work.append(asyncio.create_task(backend.run()))
+                stack.callback(work[-1].cancel)
+            if self.metrics_port is not None:
+                routes = health_routes(self.engine.metrics.registry, is_ready)
+                await stack.enter_async_context(listening(self.access, self.metrics_port, routes))
+            done, _ = await asyncio.wait(work, return_when=asyncio.FIRST_COMPLETED)
+            done.pop().result()

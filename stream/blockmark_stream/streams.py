@@ -28,6 +28,7 @@ class StreamState(msgspec.Struct, array_like=True):
     alerted: bool = False
     erased: bool = False
     passed: tuple[bytes | None, ...] = ()
+    first_offset: int = -1
 
 
 class _Head(msgspec.Struct, array_like=True):

@@ -96,3 +96,7 @@ class UpdateMaker:
             stream_id, *own, revision, missing, incomplete, result.blocks + result.final, update_id, *copied
         )
         return update
+
+
+def finals_of(updates: Sequence[Update | Erasure]) -> list[Update]:
+    return [update for update in updates if isinstance(update, Update) and update.final]

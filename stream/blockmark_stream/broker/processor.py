@@ -1,6 +1,7 @@
 """Runs the pipeline step on Kafka partitions, at least once.
 
-Updates leave as soon as they are made. Every second, and before a partition moves, a checkpoint
+Updates leave as soon as they are made. Every second, and before a partition moves, a checkpoint of that
+moment
   1. waits until the broker has every update, alert and rejection made so far,
   2. checks that the group still counts on us,
   3. writes the changed states, each with the offset that it accounts for,
@@ -11,11 +12,12 @@ which skips the pieces that a state already accounts for, and repeats the other 
 """
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from aiokafka import TopicPartition
 from aiokafka.errors import KafkaError
@@ -23,15 +25,16 @@ from aiokafka.structs import OffsetAndMetadata
 
 from blockmark_stream.broker.app import App, Records
 from blockmark_stream.broker.connection import Broker
-from blockmark_stream.broker.records import INDEX_BITS, read_records
+from blockmark_stream.broker.records import INDEX_BITS, SOURCE_HEADER, read_records
 from blockmark_stream.broker.topics import changelog_of
+from blockmark_stream.engine import Engine
 from blockmark_stream.events import Batch, Fields
 from blockmark_stream.pipeline import Output
-from blockmark_stream.service import Engine
 from blockmark_stream.streams import Streams
-from blockmark_stream.updates import encode
+from blockmark_stream.updates import Update, encode
 
 CHECKPOINT_SECONDS = 1.0
+_SURVEY_SECONDS = 5
 # How long a restore, and a rebalance, may show no progress.
 _RESTORE_PATIENCE_SECONDS = 20
 _REBALANCE_PATIENCE_SECONDS = 120
@@ -49,8 +52,15 @@ class Partition:
     heard: float = field(default_factory=time.monotonic)
     """When its clock last moved."""
 
-    def progress(self) -> OffsetAndMetadata:
-        return OffsetAndMetadata(self.next_offset, repr(self.streams.clock))
+    caught_up: float = 0.0
+    """When the broker last said that it has nothing unread."""
+    lag: int = 0
+
+
+class _Snapshot(NamedTuple):
+    partition: Partition
+    progress: OffsetAndMetadata
+    states: dict[str, bytes | None]
 
 
 class Processor:
@@ -68,7 +78,15 @@ class Processor:
         self._last_progress = time.monotonic()
         self._lock = asyncio.Lock()
         self._unconfirmed: list[asyncio.Future[Any]] = []
-        self._last_checkpoint = time.monotonic()
+        self._last_checkpoint = self._surveyed = 0.0
+        self._housekeeping: asyncio.Future[None] = asyncio.ensure_future(asyncio.sleep(0))
+
+    @property
+    def ready(self) -> bool:
+        """Whether it has its partitions, if any, and has heard from the broker lately."""
+        return self.partitions == {} or (
+            bool(self.partitions) and time.monotonic() - self._surveyed < 3 * _SURVEY_SECONDS
+        )
 
     def on_assigned(self, partitions: Iterable[Any]) -> None:
         self._assigned = {TopicPartition(*partition) for partition in partitions}
@@ -121,23 +139,27 @@ class Processor:
             partition = partitions[tp]
             # Faust seeks back to the committed offsets when it sees fit.
             if fresh := [record for record in records if record.offset >= partition.next_offset]:
-                await self._step(partition, read_records(fresh, self._fields))
+                await self._step(tp, partition, read_records(fresh, self._fields))
                 partition.next_offset = fresh[-1].offset + 1
-        if time.monotonic() - self._last_checkpoint > CHECKPOINT_SECONDS:
+        if time.monotonic() - self._last_checkpoint > CHECKPOINT_SECONDS and self._housekeeping.done():
+            self._housekeeping.result()
             await self._let_time_pass(partitions)
-            await self._checkpoint(partitions)
+            # In the background, so that updates do not wait for it.
+            self._housekeeping = asyncio.ensure_future(self._keep_house(partitions, self._checkpoint(partitions)))
 
-    async def _step(self, partition: Partition, batch: Batch, now: float = 0.0) -> None:
+    async def _step(self, tp: TopicPartition, partition: Partition, batch: Batch, now: float = 0.0) -> None:
         output = self._engine.step(partition.streams, batch, now)
         partition.unsaved |= output.changed
         partition.heard = time.monotonic()
-        await self._publish(output)
+        await self._publish(tp, output)
 
-    async def _publish(self, output: Output) -> None:
+    async def _publish(self, tp: TopicPartition, output: Output) -> None:
         send, topic, sent = self.app.sender.send, self._broker.topic, self._unconfirmed
         updates = topic("updates")
         for update in output.updates:
-            sent.append(await send(updates, encode(update), update.id.encode()))
+            source = output.sources.get(update.update_id) if output.sources and type(update) is Update else None
+            headers = [(SOURCE_HEADER, encode((*tp, source.first_offset, source.last_offset)))] if source else None
+            sent.append(await send(updates, encode(update), update.id.encode(), headers=headers))
         for alert in output.alerts:
             sent.append(await send(topic("alerts"), alert.to_json(), alert.update.id.encode()))
         for rejection in output.rejections:
@@ -145,62 +167,68 @@ class Processor:
 
     async def _let_time_pass(self, partitions: dict[TopicPartition, Partition]) -> None:
         """A partition's clock follows the wall clock only while the broker says that it has nothing unread."""
-        now = time.monotonic()
-        quiet = [tp for tp, part in partitions.items() if part.streams and now - part.heard > CHECKPOINT_SECONDS]
-
-        async def caught_up(consumer: Any) -> list[TopicPartition]:
-            ends = await consumer.end_offsets(quiet)
-            return [tp for tp in quiet if await consumer.position(tp) >= ends[tp]]
-
-        try:
-            idle = await self.app.ask(caught_up) if quiet else []
-        except KafkaError:
-            return
-        for partition in map(partitions.__getitem__, idle):
-            await self._step(partition, [], partition.streams.clock + now - partition.heard)
-
-    async def _checkpoint(self, partitions: dict[TopicPartition, Partition]) -> None:
-        self._last_checkpoint = time.monotonic()
-        moved = {
-            tp: part for tp, part in partitions.items() if part.unsaved or part.next_offset > part.committed.offset
-        }
-        if not moved:
-            return
-        await self._confirm()
-        if any(partition.unsaved for partition in moved.values()):
-            # This fails if we were evicted, so that we cannot overwrite our successor's states.
-            await self._commit({tp: partition.committed for tp, partition in moved.items()})
-        await self._write_states(moved, removed=False)
-        await self._commit({tp: partition.progress() for tp, partition in moved.items()})
-        await self._write_states(moved, removed=True)
-        for partition in moved.values():
-            partition.committed = partition.progress()
-            partition.unsaved.clear()
-
-    async def _write_states(self, partitions: dict[TopicPartition, Partition], *, removed: bool) -> None:
-        last = {}
         for tp, partition in partitions.items():
-            topic, number = partition.changelog
-            for stream_id in partition.unsaved:
-                if (stream_id not in partition.streams) == removed:
-                    value = partition.streams.stored(stream_id)
-                    last[tp] = await self.app.sender.send(topic, value, stream_id.encode(), number)
-                    self._unconfirmed.append(last[tp])
-        await self._confirm()
-        for tp, sent in last.items():
-            self.app.stores[tp.topic].set_persisted_offset(tp, sent.result().offset)
+            if (silence := partition.caught_up - partition.heard) > 0 and partition.streams:
+                await self._step(tp, partition, [], partition.streams.clock + silence)
+                partition.heard = partition.caught_up
 
-    async def _confirm(self) -> None:
-        for sent in self._unconfirmed:
+    async def _keep_house(self, partitions: dict[TopicPartition, Partition], checkpoint: Awaitable[None]) -> None:
+        async def survey(consumer: Any) -> None:
+            asked = time.monotonic()
+            for tp, end in (await consumer.end_offsets(list(partitions))).items():
+                partition = partitions[tp]
+                partition.lag = max(end - await consumer.position(tp), 0)
+                partition.caught_up = partition.caught_up if partition.lag else asked
+            self._surveyed = asked
+
+        await checkpoint
+        with contextlib.suppress(KafkaError, TimeoutError):
+            await self.app.ask(lambda consumer: asyncio.wait_for(survey(consumer), _SURVEY_SECONDS))
+        self._engine.metrics.set_partitions({tp: (part.lag, len(part.streams.open)) for tp, part in partitions.items()})
+
+    def _checkpoint(self, partitions: dict[TopicPartition, Partition]) -> Awaitable[None]:
+        """Fixes the moment now. The result stores it."""
+        self._last_checkpoint = time.monotonic()
+        moved = {}
+        for tp, partition in partitions.items():
+            if partition.unsaved or partition.next_offset > partition.committed.offset:
+                progress = OffsetAndMetadata(partition.next_offset, repr(partition.streams.clock))
+                moved[tp] = _Snapshot(partition, progress, {n: partition.streams.stored(n) for n in partition.unsaved})
+                partition.unsaved.clear()
+        outputs, self._unconfirmed = self._unconfirmed, []
+        return self._store(outputs, moved)
+
+    async def _store(self, outputs: list[asyncio.Future[Any]], moved: dict[TopicPartition, _Snapshot]) -> None:
+        for sent in outputs:
             await sent
-        self._unconfirmed.clear()
+        if any(snapshot.states for snapshot in moved.values()):
+            # This fails if we were evicted, so that we cannot overwrite our successor's states.
+            await self._commit({tp: snapshot.partition.committed for tp, snapshot in moved.items()})
+        await self._write_states(moved, removed=False)
+        if moved:
+            await self._commit({tp: snapshot.progress for tp, snapshot in moved.items()})
+        for snapshot in moved.values():
+            snapshot.partition.committed = snapshot.progress
+        await self._write_states(moved, removed=True)
+
+    async def _write_states(self, moved: dict[TopicPartition, _Snapshot], *, removed: bool) -> None:
+        sent = []
+        for tp, snapshot in moved.items():
+            topic, number = snapshot.partition.changelog
+            for stream_id, state in snapshot.states.items():
+                if (state is None) == removed:
+                    sent.append((tp, await self.app.sender.send(topic, state, stream_id.encode(), number)))
+        for tp, written in sent:
+            self.app.stores[tp.topic].set_persisted_offset(tp, (await written).offset)
 
     async def _commit(self, offsets: dict[TopicPartition, OffsetAndMetadata]) -> None:
         await self.app.ask(lambda consumer: consumer.commit(offsets))
 
     async def _let_go(self) -> None:
         partitions, self.partitions = self.partitions, None
+        await self._housekeeping
         await self._checkpoint(partitions or {})
+        self._engine.metrics.set_partitions({})
 
     async def _take_over(self) -> None:
         if not self._assigned or not self._engine.ready:

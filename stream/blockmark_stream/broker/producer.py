@@ -9,11 +9,9 @@ from kafka import KafkaProducer
 
 from blockmark import InputError
 from blockmark_stream.broker.connection import Broker
+from blockmark_stream.broker.records import PACKED_BYTES, pack
 from blockmark_stream.broker.topics import MAX_MESSAGE_BYTES
 from blockmark_stream.events import MAX_RECORD_BYTES, Event, Fields
-
-# A processor's cost is mostly per record, and a record of this size still takes it only milliseconds.
-_RECORD_BYTES = 1 << 16
 
 
 class Producer:
@@ -27,31 +25,21 @@ class Producer:
         self._client = self._broker.connect(
             KafkaProducer,
             max_request_size=MAX_MESSAGE_BYTES,
-            batch_size=2 * _RECORD_BYTES,
+            batch_size=2 * PACKED_BYTES,
             compression_type="lz4",
             allow_auto_create_topics=False,
         )
 
     def send(self, events: Iterable[Mapping[str, Any]]) -> None:
         """Whole posts share records, as do one stream's pieces. If one is bad, raises InputError and sends none."""
-        by_key: dict[bytes | None, list[bytes]] = {}
+        checked = []
         for index, record in enumerate(events):
             event = self._fields.event(dict(record), "")
             if not isinstance(event, Event):
                 raise InputError(event.code, f"event {index}: {event.message}")
-            # All that touches a stream's state must reach its partition.
-            keyed = event.seq is not None or event.deleted or (event.revision and event.id)
-            by_key.setdefault(event.id.encode() if keyed else None, []).append(_encode(record, index))
-        for key, encoded in by_key.items():
-            group: list[bytes] = []
-            size = 0
-            for item in encoded:
-                if group and size + len(item) > _RECORD_BYTES:
-                    self.send_record(b"[%b]" % b",".join(group), key)
-                    group, size = [], 0
-                group.append(item)
-                size += len(item)
-            self.send_record(group[0] if len(group) == 1 else b"[%b]" % b",".join(group), key)
+            checked.append((event, _encode(record, index)))
+        for key, value in pack(checked):
+            self.send_record(value, key)
 
     def stream(self, stream_id: str, **fields: Any) -> "StreamWriter":
         """`fields`, such as `revision` and `author`, go into every piece."""

@@ -1,8 +1,8 @@
-"""Turns Kafka records into events."""
+"""Turns Kafka records into events, and events into records."""
 
 import codecs
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -12,6 +12,10 @@ from blockmark_stream.events import MAX_ID_LENGTH, Batch, Event, Fields, Rejecti
 
 # An event's place in the log is its record's offset, then its own place in the record.
 INDEX_BITS = 23
+# On a watermarked update: [topic, partition, first place, last place] of the events that it came from.
+SOURCE_HEADER = "blockmark-source"
+# A processor's cost is mostly per record, and a record of this size still takes it only milliseconds.
+PACKED_BYTES = 1 << 16
 
 _FORMATS = {
     b"\0": "Schema Registry Avro or Protobuf",
@@ -74,3 +78,23 @@ def _items(record: Any, fields: Fields) -> Batch:
 def _is_keyed_by(key: bytes | None, stream_id: str) -> bool:
     """Any partitioner sends equal keys to one partition. A producer may write its keys as JSON."""
     return key == stream_id.encode() or key == msgspec.json.encode(stream_id)
+
+
+def pack(events: Iterable[tuple[Event, bytes]]) -> Iterator[tuple[bytes | None, bytes]]:
+    """Keys and values for events with their JSON. Whole posts share records, as do one stream's pieces."""
+    by_key: dict[bytes | None, list[bytes]] = {}
+    for event, encoded in events:
+        # All that touches a stream's state must reach its partition.
+        keyed = event.seq is not None or event.deleted or (event.revision and event.id)
+        by_key.setdefault(event.id.encode() if keyed else None, []).append(encoded)
+    for key, items in by_key.items():
+        groups: list[list[bytes]] = [[]]
+        size = 0
+        for item in items:
+            if size and size + len(item) > PACKED_BYTES:
+                groups.append([])
+                size = 0
+            groups[-1].append(item)
+            size += len(item)
+        for group in groups:
+            yield key, group[0] if len(group) == 1 else b"[%b]" % b",".join(group)

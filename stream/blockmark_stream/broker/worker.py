@@ -12,12 +12,13 @@ from typing import Any
 from kafka import ConsumerRebalanceListener, KafkaConsumer, OffsetAndMetadata, TopicPartition
 from kafka.errors import KafkaError
 
-from blockmark import InputError, Keyring
+from blockmark import Detector, InputError, Keyring
 from blockmark.generation import Generator
 from blockmark_stream.broker.connection import Broker, BrokerError
 from blockmark_stream.broker.producer import Producer, StreamWriter
 from blockmark_stream.broker.records import json_of, origin_of
 from blockmark_stream.events import Rejection, decode_record, elements
+from blockmark_stream.monitoring.metrics import WorkerMetrics
 from blockmark_stream.prompts import Prompt, read_prompt
 from blockmark_stream.reloading import Reloading
 from blockmark_stream.updates import encode
@@ -49,9 +50,15 @@ class _Text:
 
 class Worker(ConsumerRebalanceListener):
     def __init__(
-        self, broker: Broker, generator: Generator, keyrings: Reloading[Keyring], options: WorkerOptions
+        self,
+        broker: Broker,
+        generator: Generator,
+        keyrings: Reloading[Keyring],
+        options: WorkerOptions,
+        metrics: WorkerMetrics,
     ) -> None:
         self._broker, self._generator, self._keyrings, self._options = broker, generator, keyrings, options
+        self._metrics = metrics
         self._producer = Producer(broker)
         self._consumer = broker.connect(
             KafkaConsumer,
@@ -149,6 +156,7 @@ class Worker(ConsumerRebalanceListener):
                 prompt = read_prompt(item, origin, self._generator, key, self._options.payload)
                 if isinstance(prompt, Rejection):
                     self._producer.send_record(encode(prompt), origin.encode(), self._broker.topic("rejected"))
+                    self._metrics.rejections.labels(prompt.code).inc()
                 else:
                     prompts.append(prompt)
         return prompts
@@ -196,7 +204,16 @@ class Worker(ConsumerRebalanceListener):
             text.tokens += [] if token is None else [token]
             if token is None or len(text.tokens) == TOKENS_PER_PIECE:
                 text.writer.write(text.tokens if self._options.send_tokens else text.characters, final=token is None)
+                self._metrics.tokens.inc(len(text.tokens))
                 text.tokens, text.characters = [], ""
 
         payloads = [prompt.payload for prompt in prompts]
-        self._generator.generate([prompt.tokens for prompt in prompts], keyring, payloads, on_token)
+        made = self._generator.generate([prompt.tokens for prompt in prompts], keyring, payloads, on_token)
+        self._check_own_output(made, payloads, keyring)
+
+    def _check_own_output(self, texts: list[str], payloads: list[int], keyring: Keyring) -> None:
+        """Reads the decoded texts blind, as a processor would."""
+        key = self._generator.key_in(keyring)
+        detector = Detector(Keyring([key]), tokenizers=[self._generator.name])
+        for result, payload in zip(detector.detect_batch(texts), payloads, strict=True):
+            self._metrics.observe_text(key.id, payload, result)

@@ -20,6 +20,7 @@ from blockmark_stream.cli.options import option
 from blockmark_stream.cli.output import printable, write_rejections
 from blockmark_stream.events import MAX_RECORD_BYTES, Fields, Rejection, lookup
 from blockmark_stream.prompts import LAYOUT, check_prompt
+from blockmark_stream.web.access import Access
 
 if TYPE_CHECKING:
     from blockmark.generation import Generator
@@ -34,6 +35,8 @@ if TYPE_CHECKING:
 @option("--group", default="blockmark-worker", help="Workers in one group share the prompts.")
 @option("--events", type=click.Choice(["text", "tokens"]), default="text", help="What the pieces hold.")
 @options.partitions
+@options.metrics_port
+@options.access
 def worker(
     keys_path: Path,
     load_generator: Callable[[], "Generator"],
@@ -43,10 +46,14 @@ def worker(
     group: str,
     events: str,
     partitions: int,
+    metrics_port: int | None,
+    access: Access,
 ) -> None:
     """Generate marked text for the prompts in PREFIX.prompts, and stream it to PREFIX.events."""
     from blockmark_stream.broker.topics import check_group, ensure_topics
+    from blockmark_stream.monitoring.metrics import WorkerMetrics
     from blockmark_stream.reloading import Reloading
+    from blockmark_stream.web.server import serve_metrics_in_background
 
     options.log_progress()
     Keyring.load(keys_path).marking_key()
@@ -65,7 +72,13 @@ def worker(
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stop.set())
     keyrings = Reloading(keys_path, checked, generator.has_key_in)
-    Worker(broker, generator, keyrings, WorkerOptions(group, batch_size, payload, events == "tokens")).run(stop)
+    metrics = WorkerMetrics()
+    metrics.watch_keyring(keyrings, lambda keyring: [generator.key_in(keyring)])
+    metrics.ready.set_function(lambda: keyrings.current is not None)
+    if metrics_port is not None:
+        serve_metrics_in_background(access, metrics_port, metrics.registry, lambda: keyrings.current is not None)
+    settings = WorkerOptions(group, batch_size, payload, send_tokens=events == "tokens")
+    Worker(broker, generator, keyrings, settings, metrics).run(stop)
 
 
 @click.command()

@@ -17,6 +17,7 @@ from blockmark_stream.events import Fields
 from blockmark_stream.issued import read_issued
 from blockmark_stream.pipeline import Limits
 from blockmark_stream.sources import FORMATS
+from blockmark_stream.web.access import Access
 
 if TYPE_CHECKING:
     from blockmark.generation import Generator
@@ -170,6 +171,21 @@ start_from = option(
 partitions = option(
     "--partitions", type=click.IntRange(1, 10_000), default=DEFAULT_PARTITIONS, help="For topics that are created."
 )
+
+
+def _access(host: str, token_file: Path | None, rate_limit: float) -> Access:
+    return Access(host, read_secret(token_file, "BLOCKMARK_TOKEN"), rate_limit)
+
+
+access = bundle(
+    "access",
+    _access,
+    option("--host", default=Access.host, help="The address to listen on. Any but loopback needs a token."),
+    option("--token-file", type=FILE, help="A file with the bearer token. Or set BLOCKMARK_TOKEN."),
+    option("--rate-limit", default=Access.rate_limit, help="Requests a second from one address."),
+)
+PORT = click.IntRange(0, 65535)
+metrics_port = option("--metrics-port", type=PORT, help="Serve only /metrics, /healthz and /readyz on this port.")
 
 
 def log_progress() -> None:

@@ -1,19 +1,41 @@
 """`blockmark serve`."""
 
-import asyncio
+import functools
+from pathlib import Path
 
 import click
 
+from blockmark import ConfigError
 from blockmark_stream.broker.connection import Broker
 from blockmark_stream.cli import options
-from blockmark_stream.cli.options import DetectorSource, option
+from blockmark_stream.cli.options import DetectorSource, bundle, option
 from blockmark_stream.events import Fields
 from blockmark_stream.pipeline import Limits
+from blockmark_stream.web.access import Access
+from blockmark_stream.web.store import Retention
+
+DEFAULT_PORT = 8470
 
 
 @click.command()
 @options.detection
-@options.broker(required=True)
+@option("--port", type=options.PORT, help=f"For the routes and the page. {DEFAULT_PORT} with no broker; with one, off.")
+@options.metrics_port
+@options.access
+@option(
+    "--state",
+    type=click.Path(file_okay=False, path_type=Path),
+    default="blockmark-state",
+    help="With no broker, the folder for stream states and results.",
+)
+@bundle(
+    "retention",
+    lambda retention_hours, retention_mb: Retention(retention_hours, retention_mb),
+    option("--retention-hours", default=Retention.hours, help="How long results and flagged text are kept."),
+    option("--retention-mb", default=Retention.megabytes, help="The oldest go first above this size."),
+)
+@option("--decoy-share", type=click.FloatRange(0, 1), default=0.01, help="The traffic that checks calibration.")
+@options.broker(required=False)
 @option("--topic", "sources", multiple=True, help="A topic to read instead of PREFIX.events.")
 @option("--group", default="blockmark", help="Processors in one group share the partitions.")
 @options.start_from
@@ -22,7 +44,13 @@ from blockmark_stream.pipeline import Limits
 @options.limits
 def serve(
     source: DetectorSource,
-    broker: Broker,
+    port: int | None,
+    metrics_port: int | None,
+    access: Access,
+    state: Path,
+    retention: Retention,
+    decoy_share: float,
+    broker: Broker | None,
     sources: tuple[str, ...],
     group: str,
     start: str,
@@ -30,29 +58,34 @@ def serve(
     fields: Fields,
     limits: Limits,
 ) -> None:
-    """Detect marks in the events of Kafka topics."""
-    from blockmark_stream.broker import runner
-    from blockmark_stream.broker.processor import Processor
-    from blockmark_stream.broker.topics import check_group, ensure_topics
+    """Detect marks in events that arrive over HTTP, or in Kafka topics."""
+    from blockmark_stream.engine import Engine
     from blockmark_stream.reloading import Reloading
-    from blockmark_stream.service import Engine
+    from blockmark_stream.service import Service
     from blockmark_stream.supervisor import supervise
 
+    if sources and not broker:
+        raise ConfigError("--topic needs --broker")
     options.log_progress()
     detectors = Reloading(source.keys_path, source.build, lambda keyring: bool(keyring.detecting_keys()))
-    engine = Engine(detectors, limits, fields.passed)
+    engine = Engine(detectors, source.build, decoy_share, limits, fields.passed)
+    service = Service(
+        engine, fields, access, retention, DEFAULT_PORT if port is None and not broker else port, metrics_port
+    )
+    if broker is None:
+        supervise(functools.partial(service.run_alone, state), lambda: None)
+    from blockmark_stream.broker.topics import check_group, ensure_topics
+
     topics = list(dict.fromkeys(sources)) or [broker.topic("events")]
 
     def prepare_topics() -> None:
         ensure_topics(broker, ["updates", "alerts", "rejected"], partitions=partitions, sources=topics, group=group)
         check_group(broker, group)
 
-    async def process(stop: asyncio.Event) -> None:
-        processor = Processor(broker, group, topics, engine, fields, from_latest=start == "latest")
-        await runner.run(processor, stop)
-
     prepare_topics()
-    supervise(process, prepare_topics)
+    supervise(
+        functools.partial(service.run_on_kafka, broker, group, topics, from_latest=start == "latest"), prepare_topics
+    )
 
 
 COMMANDS = [serve]

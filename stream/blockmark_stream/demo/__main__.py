@@ -7,7 +7,7 @@ import msgspec
 from blockmark import Block, Key
 from blockmark.keys import DEMO_SECRET
 from blockmark.text.tokenizer import load_tokenizer
-from blockmark_stream.demo import record
+from blockmark_stream.demo.recordings import record
 
 MODEL = "openai-community/gpt2"
 

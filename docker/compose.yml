@@ -1,0 +1,109 @@
+# docs/kafka.md says how to make the secrets and start this.
+name: blockmark
+
+x-blockmark: &blockmark
+  # The keyring is readable by its owner alone, so the containers run as that user.
+  user: "${BLOCKMARK_UID:-1000}"
+  read_only: true
+  tmpfs: [/tmp]
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  restart: unless-stopped
+  stop_grace_period: 2m
+  environment:
+    BLOCKMARK_BROKER: kafka:9092
+    BLOCKMARK_HOST: 0.0.0.0
+    BLOCKMARK_TOKEN_FILE: /run/secrets/token
+  secrets: [keyring, token]
+  volumes: [cache:/cache]
+  depends_on:
+    kafka: {condition: service_healthy}
+  healthcheck:
+    test: [CMD, python, -c, "import urllib.request; urllib.request.urlopen('http://127.0.0.1:8470/readyz')"]
+    start_period: 3m
+  build: &build
+    context: ..
+    dockerfile: docker/Dockerfile
+
+services:
+  kafka:
+    image: apache/kafka:4.1.1
+    restart: unless-stopped
+    environment:
+      KAFKA_NODE_ID: 1
+      KAFKA_PROCESS_ROLES: broker,controller
+      KAFKA_CONTROLLER_QUORUM_VOTERS: 1@localhost:9093
+      KAFKA_CONTROLLER_LISTENER_NAMES: CONTROLLER
+      KAFKA_INTER_BROKER_LISTENER_NAME: INSIDE
+      KAFKA_LISTENERS: INSIDE://:9092,CONTROLLER://localhost:9093,HOST://:9094
+      KAFKA_ADVERTISED_LISTENERS: INSIDE://kafka:9092,HOST://127.0.0.1:9094
+      KAFKA_LISTENER_SECURITY_PROTOCOL_MAP: INSIDE:PLAINTEXT,CONTROLLER:PLAINTEXT,HOST:PLAINTEXT
+      KAFKA_AUTO_CREATE_TOPICS_ENABLE: "false"
+      KAFKA_OFFSETS_TOPIC_REPLICATION_FACTOR: 1
+      KAFKA_TRANSACTION_STATE_LOG_REPLICATION_FACTOR: 1
+      KAFKA_TRANSACTION_STATE_LOG_MIN_ISR: 1
+      KAFKA_LOG_DIRS: /var/lib/kafka/data
+    ports: ["127.0.0.1:9094:9094"]
+    volumes: [kafka:/var/lib/kafka/data]
+    healthcheck:
+      test: [CMD, /opt/kafka/bin/kafka-broker-api-versions.sh, --bootstrap-server, "localhost:9092"]
+      interval: 10s
+      timeout: 20s
+      retries: 12
+
+  # A processor that also serves the routes and the page, for the whole group.
+  web:
+    <<: *blockmark
+    command: [serve, --port, "8470"]
+    ports: ["127.0.0.1:8470:8470"]
+
+  processor:
+    <<: *blockmark
+    command: [serve, --metrics-port, "8470"]
+    deploy: {replicas: 2}
+
+  worker:
+    <<: *blockmark
+    build:
+      <<: *build
+      args: {EXTRAS: "[generate]"}
+    command: [worker, --model, "${BLOCKMARK_MODEL:-openai-community/gpt2}", --metrics-port, "8470"]
+
+  prometheus:
+    image: prom/prometheus:v2.53.4
+    restart: unless-stopped
+    secrets: [token]
+    ports: ["127.0.0.1:9090:9090"]
+    volumes:
+      - ../dashboards/prometheus.yml:/etc/prometheus/prometheus.yml:ro
+      - ../dashboards/rules.yml:/etc/prometheus/rules.yml:ro
+      - prometheus:/prometheus
+
+  alertmanager:
+    image: prom/alertmanager:v0.28.1
+    restart: unless-stopped
+    ports: ["127.0.0.1:9093:9093"]
+    volumes:
+      - ../dashboards/alertmanager.yml:/etc/alertmanager/alertmanager.yml:ro
+
+  grafana:
+    image: grafana/grafana:11.6.0
+    restart: unless-stopped
+    environment:
+      GF_SECURITY_ADMIN_PASSWORD__FILE: /run/secrets/grafana_password
+    secrets: [grafana_password]
+    ports: ["127.0.0.1:3000:3000"]
+    volumes:
+      - ../dashboards/grafana/provisioning:/etc/grafana/provisioning:ro
+      - ../dashboards/grafana/dashboards:/etc/grafana/dashboards:ro
+
+secrets:
+  # A folder, because a mounted file would not show the keyring's atomic replacement.
+  keyring: {file: secrets/keyring}
+  token: {file: secrets/token}
+  grafana_password: {file: secrets/grafana_password}
+
+volumes:
+  cache:
+  kafka:
+  prometheus:

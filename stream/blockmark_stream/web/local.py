@@ -1,0 +1,110 @@
+"""The service with no broker: each request is one pipeline step and one SQLite transaction."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+import msgspec
+
+from blockmark_stream.engine import Engine
+from blockmark_stream.events import MAX_REVISION, Batch, Event, Fields
+from blockmark_stream.pipeline import Output
+from blockmark_stream.streams import Streams
+from blockmark_stream.updates import Erasure, Update, encode, finals_of
+from blockmark_stream.web.backend import MAX_SHOWN_TEXT, Backend, Receipt, joined
+from blockmark_stream.web.store import Store, UpdateRow
+
+
+class LocalBackend(Backend):
+    def __init__(self, engine: Engine, fields: Fields, store: Store) -> None:
+        super().__init__(engine, fields, store)
+        self._streams: Streams | None = self._restore()
+        engine.metrics.open_streams.set_function(lambda: len(self._streams.open) if self._streams else 0)
+
+    @property
+    def ready(self) -> bool:
+        return self.engine.ready
+
+    async def submit(self, body: bytes, origin: str) -> Receipt:
+        return (await self._step(lambda: self.fields.parse(body, origin)))[0]
+
+    async def apply(self, batch: Batch) -> Output:
+        return (await self._step(lambda: batch))[1]
+
+    async def delete(self, stream_id: str) -> None:
+        await self.apply([Event(stream_id, "", "http", deleted=True)])
+
+    async def _work(self) -> None:
+        await asyncio.sleep(1)
+        if self.ready:
+            await self.apply([])
+
+    async def _text_of(self, update: Update, source: str | None) -> str | None:
+        return source or await self.call(lambda: joined(self.store.pieces_of(update.id, update.revision)))
+
+    async def _step(self, read: Callable[[], Batch]) -> tuple[Receipt, Output]:
+        now = time.time()
+        receipt, output = await self.call(lambda: self._apply(read(), now))
+        if output.updates:
+            self.announce()
+        return receipt, output
+
+    def _restore(self) -> Streams:
+        streams = Streams()
+        for stream_id, state in self.store.states():
+            streams.restore(stream_id, state)
+        streams.resume(time.time())
+        return streams
+
+    def _apply(self, batch: Batch, now: float) -> tuple[Receipt, Output]:
+        # If this step is not stored, memory is ahead of the file and must be read from it again.
+        streams, self._streams = self._restore() if self._streams is None else self._streams, None
+        if first := next((item for item in batch if isinstance(item, Event)), None):
+            first.time = now
+        output = self.engine.step(streams, batch, now)
+        with self.store.transaction():
+            bodies, erased = self._store_updates(output, now)
+            for stream_id in output.changed:
+                self.store.put_state(stream_id, streams.stored(stream_id))
+            if output.changed:
+                self._store_pieces(batch, output, streams, now)
+        self._streams = streams
+        if erased:
+            self.store.scrub()
+        self.traffic.add(finals_of(output.updates), now)
+        return Receipt(len(batch) - len(output.rejections), list(map(msgspec.Raw, bodies)), output.rejections), output
+
+    def _store_updates(self, output: Output, now: float) -> tuple[list[bytes], bool]:
+        bodies = list(map(encode, output.updates))
+        rows: list[UpdateRow] = []
+        erased = set()
+        for update, body in zip(output.updates, bodies, strict=True):
+            text = None
+            if isinstance(update, Erasure):
+                self.store.add_updates(rows)
+                self.store.erase(update.id)
+                rows = []
+                erased.add(update.id)
+            elif update.key_id:
+                text = output.sources[update.update_id].text
+                erased.discard(update.id)
+            rows.append((update.id, now, body, text and text[:MAX_SHOWN_TEXT]))
+        self.store.add_updates(rows)
+        for alert in output.alerts:
+            if alert.update.id not in erased:
+                self.store.add_alert(alert.update.id, now, alert.to_json(), alert.alert_id)
+        return bodies, any(isinstance(update, Erasure) for update in output.updates)
+
+    def _store_pieces(self, batch: Batch, output: Output, streams: Streams, now: float) -> None:
+        """A stream's text is held while it is open, and after that only if it was flagged."""
+        rejected = {rejection.origin for rejection in output.rejections}
+        for event in batch:
+            if isinstance(event, Event) and event.id in output.changed and event.origin not in rejected:
+                if event.deleted:
+                    self.store.drop_pieces(event.id, below_revision=MAX_REVISION)
+                elif event.seq is not None and isinstance(event.content, str):
+                    self.store.add_piece(event.id, now, event.revision, event.seq, event.content)
+        for stream_id in output.changed:
+            if state := streams.get(stream_id):
+                wanted = state.progress or state.alerted
+                self.store.drop_pieces(stream_id, below_revision=state.revision if wanted else MAX_REVISION)
