@@ -43,7 +43,8 @@ def suites(data):
 
 def main():
     parser = corpus.arguments(__doc__)
-    parser.add_argument("--scale", type=float, default=1, help="share of the keys to try")
+    parser.add_argument("--scale", type=float, default=1, help="multiplies the number of keys")
+    parser.add_argument("--setup", choices=["block", "weave"], default="block")
     options = parser.parse_args()
     body, all_p, all_ratios = [], [], []
 
@@ -54,7 +55,7 @@ def main():
     for name, (texts, keys) in suites(options.data).items():
         p_values, ratios = [], []
         for number in range(round(keys * options.scale)):
-            results = Detector(corpus.keyring(f"calibration/{name}/{number}")).detect_batch(texts)
+            results = Detector(corpus.keyring(f"calibration/{name}/{number}", options.setup)).detect_batch(texts)
             p_values += [result.p_value for result in results]
             ratios += [result.match_ratio for result in results]
         body.append(row(name, p_values, ratios))

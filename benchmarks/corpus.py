@@ -6,16 +6,17 @@ import hashlib
 import json
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 from blockmark.keys import Key, Keyring
-from blockmark.schemes import Block
+from blockmark.schemes import create_scheme
 from blockmark.text.tokenizer import load_tokenizer
 
 MODEL = "openai-community/gpt2"
 CACHE = Path(__file__).parent.parent / ".cache" / "benchmarks"
 BATCH = 32
-# Rows of c4.jsonl. The detector's constants were chosen on "tune" alone, and figures come from "report".
-SPLITS = {"tune": range(256), "report": range(500, 1012)}
+# First rows of c4.jsonl. Constants were chosen on "tune" alone, and figures come from "report".
+SPLITS = {"tune": 0, "report": 500}
 
 
 def arguments(description):
@@ -29,35 +30,70 @@ def rows(data, name):
         return [json.loads(line) for line in file]
 
 
+class Setup(NamedTuple):
+    """A scheme, and how its texts are generated: 200 tokens each, at top-k 50."""
+
+    scheme: str
+    parameters: dict
+    texts: dict
+    model: str = MODEL
+    temperature: float = 1.0
+
+
+SETUPS = {
+    "block": Setup("block", {}, {"tune": 256, "report": 512}),
+    "weave": Setup("weave", {}, {"tune": 128, "report": 256}),
+    "weave-32": Setup("weave", {"payload_bits": 32}, {"report": 224}),
+    "weave-chat": Setup("weave", {}, {"report": 200}, "HuggingFaceTB/SmolLM2-135M-Instruct", 0.7),
+}
+
+
 @functools.cache
-def default_scheme():
-    return Block.create()
+def scheme_of(setup):
+    return create_scheme(SETUPS[setup].scheme, **SETUPS[setup].parameters)
 
 
-def keyring(label):
+def keyring(label, setup="block"):
     secret = hashlib.sha256(f"benchmark/{label}".encode()).digest()
-    return Keyring([Key.from_secret(secret, load_tokenizer(MODEL).ref, default_scheme())])
+    return Keyring([Key.from_secret(secret, load_tokenizer(SETUPS[setup].model).ref, scheme_of(setup))])
 
 
-def generations(data, split):
-    """Marked texts of 200 tokens at temperature 1 and top-k 50. Each batch has its own key."""
-    path = CACHE / f"generations-{split}.json"
+def issued(setup):
+    """The 64 ids that a setup's texts carry."""
+    return (
+        [number * 0x9E3779B1 % scheme_of(setup).payload_count for number in range(64)]
+        if setup != "block"
+        else range(64)
+    )
+
+
+def generator_and_prompts(data, split, setup):
+    from blockmark.generation import Generator, Sampling
+
+    settings, start = SETUPS[setup], SPLITS[split]
+    chat = settings.model != MODEL
+    sampling = Sampling(max_tokens=200, min_tokens=200, temperature=settings.temperature)
+    generator = Generator(settings.model, sampling, chat=chat, seed=start)
+    sources = (rows(data, "questions") if chat else rows(data, "c4")[start:])[: settings.texts[split]]
+    return generator, [generator.encode_prompt(row["prompt"])[: None if chat else 50] for row in sources]
+
+
+def generations(data, split, setup="block"):
+    """Marked texts. Each batch has its own key."""
+    path = CACHE / f"{setup}-{split}.json"
     if not path.exists():
-        from blockmark.generation import Generator, Sampling
-
-        generator = Generator(MODEL, Sampling(max_tokens=200, min_tokens=200), seed=SPLITS[split].start)
-        c4 = rows(data, "c4")
-        prompts = [generator.encode_prompt(c4[row]["prompt"])[:50] for row in SPLITS[split]]
+        generator, prompts = generator_and_prompts(data, split, setup)
         made = []
         for first in range(0, len(prompts), BATCH):
-            batch = [{"key": f"{split}/{first}", "payload": (first + row) % 64, "tokens": []} for row in range(BATCH)]
+            some = prompts[first : first + BATCH]
+            payloads = [issued(setup)[(first + row) % 64] for row in range(len(some))]
+            batch = [{"key": f"{split}/{first}", "payload": payload, "tokens": []} for payload in payloads]
 
             def keep(row, token, _piece, batch=batch):
                 if token is not None:
                     batch[row]["tokens"].append(token)
 
-            payloads = [text["payload"] for text in batch]
-            generator.generate(prompts[first : first + BATCH], keyring(batch[0]["key"]), payloads, keep)
+            generator.generate(some, keyring(batch[0]["key"], setup), payloads, keep)
             made += batch
             print(f"generated {len(made)} of {len(prompts)}", file=sys.stderr)
         CACHE.mkdir(parents=True, exist_ok=True)

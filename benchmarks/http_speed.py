@@ -73,8 +73,18 @@ def main():
             with poster(folder) as post:
                 served = len(records) / sum(map(post, bodies))
             costs = (f"{cost * served:.1%}" for cost in metrics_cost(keyring, records, size))
-            body.append([f"{label}, {size:,} a request", f"{served:,.0f}", f"{embedded:,.0f}", f"{served / embedded:.2f}", *costs])
-        corpus.table(["Input", "HTTP, texts/s", "`detect`, texts/s", "Ratio", "Time in metrics", "In the decoy check"], body)
+            body.append(
+                [
+                    f"{label}, {size:,} a request",
+                    f"{served:,.0f}",
+                    f"{embedded:,.0f}",
+                    f"{served / embedded:.2f}",
+                    *costs,
+                ]
+            )
+        corpus.table(
+            ["Input", "HTTP, texts/s", "`detect`, texts/s", "Ratio", "Time in metrics", "In the decoy check"], body
+        )
         with poster(folder) as post:
             delays = [post(msgspec.json.encode({"id": number, "text": text})) for number, text in enumerate(texts * 2)]
         percentiles = (f"{value * 1000:.1f} ms" for value in np.percentile(delays, [50, 99, 100]))

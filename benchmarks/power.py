@@ -1,4 +1,4 @@
-"""Share of marked texts detected under edits, payload accuracy, and the comparison with the paper's rule."""
+"""Share of marked texts detected under edits, and payload accuracy. For block, also beside the paper's rule."""
 
 import collections
 import functools
@@ -14,8 +14,8 @@ HUMAN_ROWS = {"tune": slice(256, 500), "report": slice(1012, None)}
 
 
 @functools.cache
-def detector(key, payload=None, rule="calibrated"):
-    return Detector(corpus.keyring(key), payloads=None if payload is None else [payload], rule=rule)
+def detector(key, setup="block", payloads=None, rule="calibrated"):
+    return Detector(corpus.keyring(key, setup), payloads=payloads, rule=rule)
 
 
 def human_passages(data, split, tokenizer):
@@ -24,12 +24,12 @@ def human_passages(data, split, tokenizer):
     return texts, [passage[:200] for passage in passages if len(passage) >= 200]
 
 
-def edited_texts(data, split, repeats):
+def edited_texts(data, split, setup, repeats=1):
     """For each condition, (generation, edited text) pairs."""
-    tokenizer = load_tokenizer(corpus.MODEL)
+    tokenizer = load_tokenizer(corpus.SETUPS[setup].model)
     texts, passages = human_passages(data, split, tokenizer)
     conditions = edits.conditions(random.Random(split), edits.common_words(tokenizer, texts), passages)
-    made = corpus.generations(data, split)
+    made = corpus.generations(data, split, setup)
     return {
         name: [(one, tokenizer.reference.decode(change(one["tokens"]))) for one in made * repeats]
         for name, change in conditions.items()
@@ -42,40 +42,54 @@ def matched_threshold(data, split, keys=40):
     paper, ours = [], []
     for number in range(keys):
         key = f"{split}/null/{number}"
-        paper += [r.verdict == "watermarked" for r in detector(key, 0, "paper").detect_batch(passages)]
-        ours += [r.p_value for r in detector(key, 0).detect_batch(passages)]
+        paper += [r.verdict == "watermarked" for r in detector(key, "block", (0,), "paper").detect_batch(passages)]
+        ours += [r.p_value for r in detector(key, "block", (0,)).detect_batch(passages)]
     # p-values stop at 1, so ours may be unable to raise as many false alarms as the paper's rule.
     cut = np.sort(ours)[sum(paper)]
     return np.mean(paper), cut, np.mean(np.array(ours) < cut), len(ours)
 
 
+def share(flags):
+    return f"{np.mean(flags):.3f}"
+
+
+def flagged(results):
+    return share([result.verdict == "watermarked" for result in results])
+
+
+def blind_and_issued(rows, setup):
+    body, named = [], collections.Counter()
+    for name, pairs in rows.items():
+        blind = [detector(one["key"], setup).detect(text) for one, text in pairs]
+        listed = [detector(one["key"], setup, tuple(corpus.issued(setup))).detect(text) for one, text in pairs]
+        exact = [r.payload == one["payload"] for r, (one, _) in zip(blind, pairs, strict=True) if r.payload is not None]
+        named.update(exact)
+        ratio = share([result.match_ratio for result in blind])
+        body.append([name, flagged(blind), f"{sum(exact) / len(pairs):.3f}", ratio, flagged(listed)])
+    print(f"{len(pairs)} texts a row; {named[False]} of {named.total()} reported payloads were wrong.\n")
+    corpus.table(["Text", "Detected", "Exact id reported", "Match ratio", "Detected among 64 issued ids"], body)
+
+
+def beside_the_paper(rows, data, split):
+    paper_rate, cut, our_rate, trials = matched_threshold(data, split)
+    body = []
+    for name, pairs in rows.items():
+        paper = [detector(one["key"], "block", (one["payload"],), "paper").detect(text) for one, text in pairs]
+        known = [detector(one["key"], "block", (one["payload"],)).detect(text) for one, text in pairs]
+        body.append([name, flagged(paper), share([result.p_value < cut for result in known])])
+    print(f"False alarms in {trials} human trials: paper's rule {paper_rate:.3f}, ours at p < {cut:g} {our_rate:.3f}\n")
+    corpus.table(["Text, with the id known", "Paper's rule", "Ours"], body)
+
+
 def main():
     parser = corpus.arguments(__doc__)
     parser.add_argument("--split", choices=corpus.SPLITS, default="report")
+    parser.add_argument("--setup", choices=corpus.SETUPS, default="block")
     options = parser.parse_args()
-    paper_rate, cut, our_rate, trials = matched_threshold(options.data, options.split)
-    body, named = [], collections.Counter()
-    for name, pairs in edited_texts(options.data, options.split, 1).items():
-        blind = [detector(one["key"]).detect(text) for one, text in pairs]
-        paper = [detector(one["key"], one["payload"], "paper").detect(text) for one, text in pairs]
-        known = [detector(one["key"], one["payload"]).detect(text) for one, text in pairs]
-        named.update(
-            r.payload == one["payload"] for r, (one, _) in zip(blind, pairs, strict=True) if r.payload is not None
-        )
-        columns = (
-            [r.verdict == "watermarked" for r in blind],
-            [r.payload is not None for r in blind],
-            [r.match_ratio for r in blind],
-            [r.verdict == "watermarked" for r in paper],
-            [r.p_value < cut for r in known],
-        )
-        body.append([name, *(f"{np.mean(column):.3f}" for column in columns)])
-    print(f"{len(pairs)} texts a row; {named[False]} of {named.total()} reported payloads were wrong.")
-    print(
-        f"False alarms in {trials} human trials: paper's rule {paper_rate:.3f}, ours at p < {cut:g}: {our_rate:.3f}\n"
-    )
-    header = ["Text", "Detected", "Id reported", "Match ratio", "Paper's rule, id known", "Ours, id known"]
-    corpus.table(header, body)
+    rows = edited_texts(options.data, options.split, options.setup)
+    blind_and_issued(rows, options.setup)
+    if options.setup == "block":
+        beside_the_paper(rows, options.data, options.split)
 
 
 if __name__ == "__main__":

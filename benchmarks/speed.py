@@ -29,9 +29,9 @@ def synthid_scorer():
     return score
 
 
-def against_peer(data, folder, keys, keyring):
+def against_peer(data, folder, keys, keyring, setup):
     reference, detector, peer = load_tokenizer(corpus.MODEL).reference, Detector(keyring), synthid_scorer()
-    made = corpus.generations(data, "report")
+    made = corpus.generations(data, "report", setup)
     marked = np.array([one["tokens"] for one in made if one["key"] == made[0]["key"]])
     body = []
     for name, rows in (("human", timing.human_passages(data)), ("all marked", np.tile(marked, (150, 1)))):
@@ -98,14 +98,17 @@ def streams(data, folder, keys, keyring):
 
 
 def main():
-    options = corpus.arguments(__doc__).parse_args()
+    parser = corpus.arguments(__doc__)
+    parser.add_argument("--setup", choices=["block", "weave"], default="block")
+    options = parser.parse_args()
     timing.use_one_core()
-    keyring = corpus.keyring(corpus.generations(options.data, "report")[0]["key"])
+    keyring = corpus.keyring(corpus.generations(options.data, "report", options.setup)[0]["key"], options.setup)
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        keyring.save(folder / "keys.json")
-        for part in (against_peer, short_posts, streams):
-            part(options.data, folder, folder / "keys.json", keyring)
+        rig = (options.data, Path(name), Path(name) / "keys.json", keyring)
+        keyring.save(Path(name) / "keys.json")
+        against_peer(*rig, options.setup)
+        short_posts(*rig)
+        streams(*rig)
 
 
 if __name__ == "__main__":

@@ -52,5 +52,3 @@ def detect_rate(folder, records):
     paths = [write_records(folder / f"{len(some)}.jsonl", some) for some in (records, records[:1])]
     whole, start_up = (sum(run_detect(folder / "keys.json", path)[:2]) for path in paths)
     return len(records) / (whole - start_up)
-
-

@@ -9,10 +9,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LogitsProcessorLis
 import blockmark
 from blockmark import BlockmarkError, Detector, InputError, Keyring
 from blockmark.generation import Generator, Sampling
-from blockmark.generation.processor import MarkProcessor, Position
+from blockmark.generation.processor import BiasProcessor, Position
 from blockmark.text.reader import reader_for
 from blockmark.text.tokenizer import load_tokenizer
 from tests.conftest import GPT2, SMOL, make_key
+from tests.test_weave import weave_key
 
 SMALL = "distilbert/distilgpt2"
 PROMPTS = ["The weather today is", "After a long and very tiring day at the office, she finally decided to"]
@@ -124,7 +125,7 @@ def test_the_arguments_show_no_secret(keyring, key):
 def processor_for(key, temperature=1.0):
     tokenizer = load_tokenizer(GPT2)
     marker = key.scheme.marker(key.secret, tokenizer)
-    return MarkProcessor(marker, reader_for(tokenizer), range(8), temperature=temperature, end_tokens=[50256])
+    return BiasProcessor(marker, reader_for(tokenizer), range(8), temperature=temperature, end_tokens=[50256])
 
 
 @pytest.mark.parametrize("hard", [False, True])
@@ -164,3 +165,31 @@ def test_a_chat_model_of_another_family():
     assert "".join(streamed) == text
     with pytest.raises(InputError, match="context"):
         generator.encode_prompt("word " * 9000)
+
+
+@pytest.mark.parametrize("decoding", [{}, {"top_k": 0, "top_p": 0.95, "temperature": 0.9}], ids=str)
+def test_weave_marks_each_row_and_one_prompt_gives_different_texts(model, tokenizer, decoding):
+    keyring = Keyring([weave_key()])
+    marking = blockmark.marking(keyring, [2**24 - 1, 8])
+    texts = continuations(model, tokenizer, **LONG, **decoding, **marking, num_return_sequences=2)
+    assert payloads_of(Detector(keyring), texts) == [2**24 - 1, 2**24 - 1, 8, 8]
+    assert len(set(texts)) == 4
+
+
+def test_weave_draws_from_the_final_distribution_and_follows_the_seed(model, tokenizer):
+    marking = blockmark.marking(Keyring([weave_key()]))
+    inputs = tokenizer(PROMPTS[:1], return_tensors="pt")
+    outputs = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        options = {"max_new_tokens": 30, "do_sample": True, "top_k": 2, "output_logits": True}
+        outputs.append(model.generate(**inputs, **options, **marking, return_dict_in_generate=True))
+    chosen = outputs[0].sequences[0, -30:]
+    assert all(token in logits.topk(2).indices for token, logits in zip(chosen, outputs[0].logits, strict=True))
+    assert torch.equal(outputs[0].sequences, outputs[1].sequences)
+
+
+@pytest.mark.parametrize("decoding", [{"do_sample": False}, {"do_sample": True, "top_k": 1}], ids=str)
+def test_weave_refuses_greedy_decoding(model, tokenizer, decoding):
+    with pytest.raises(BlockmarkError, match="greedy decoding cannot carry"):
+        continuations(model, tokenizer, max_new_tokens=3, **decoding, **blockmark.marking(Keyring([weave_key()])))

@@ -6,7 +6,7 @@ from blockmark.detector import Detector, Stream
 from blockmark.errors import BlockmarkError, ConfigError, InputError
 from blockmark.keys import Key, Keyring
 from blockmark.result import Result
-from blockmark.schemes import Block
+from blockmark.schemes import Block, Weave
 
 if TYPE_CHECKING:
     from blockmark.generation import marking as marking
@@ -21,6 +21,7 @@ __all__ = [
     "Keyring",
     "Result",
     "Stream",
+    "Weave",
 ]
 
 

@@ -102,12 +102,14 @@ class Detector:
             tokens = np.asarray(content)
         except ValueError:  # ragged
             tokens = np.array(None)
-        if tokens.ndim != 1 or (
-            tokens.size and (tokens.dtype.kind not in "iu" or tokens.min() < 0 or tokens.max() >= self._vocabulary)
-        ):
+        whole = tokens.ndim == 1 and (tokens.dtype.kind in "iu" or not tokens.size)
+        # As unsigned numbers, negative ids are too large as well.
+        if not whole or tokens.astype(np.uint64).max(initial=0) >= self._vocabulary:
             raise InputError("bad_tokens", f"tokens must be a flat list of ids from 0 to {self._vocabulary - 1}")
         # Read-only, like the tokenizer's output, so that the kernels are compiled for one type.
-        return np.frombuffer(tokens.astype(np.uint32).tobytes(), np.uint32)
+        checked = tokens.astype(np.uint32)
+        checked.setflags(write=False)
+        return checked
 
     def _detect_texts(self, texts: list[str]) -> list[Result]:
         encoded = {reader: reader.read_whole(texts) for reader in self._readers.values()}
@@ -188,14 +190,14 @@ class Detector:
         return self._judge(list(self._checks.values()), readings, len(readings), final=True)
 
     def _judge(self, checks: list[_Check], readings: list[Reading], shares: int, *, final: bool) -> Result:
-        """The keys' mean evidence has mean at most 1, so by Markov's inequality its reciprocal is a p-value."""
-        total, lead, leader, long_enough = 0.0, readings[0] if readings else Reading(), 0, not readings
+        """Each key has an equal share of alpha, so the p-value is that of the strongest, times their number."""
+        strongest, lead, leader, long_enough = 0.0, readings[0] if readings else Reading(), 0, not readings
         for index, reading in enumerate(readings):
-            total += reading.evidence
+            strongest = max(strongest, reading.evidence)
             long_enough |= reading.tokens >= checks[index].scorer.shortest
             if reading.spans and (reading.evidence > lead.evidence or not lead.spans):
                 lead, leader = reading, index
-        p_value = float(f"{shares / total:.4g}") if total > shares else 1.0
+        p_value = float(f"{shares / strongest:.4g}") if strongest > shares else 1.0
         flagged = p_value <= self.alpha if self.rule == "calibrated" else lead.blocks_matched > 0
         verdict: Verdict = "pending" if not final else "not_detected" if long_enough else "too_short"
         key = checks[leader].key if flagged else None

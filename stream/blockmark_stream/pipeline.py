@@ -35,7 +35,7 @@ class Source(NamedTuple):
     """Where a flagged text came from, so that its spans can be shown."""
 
     text: str | None
-    """A whole post's."""
+    """A whole post's, and empty if that was tokens. None for a stream."""
     first_offset: int
     last_offset: int
 
@@ -132,7 +132,7 @@ class _Step:
         update = self._make_update(event.id, result, event.revision, content, event.passed)
         self.output.updates.append(update)
         if result.verdict == "watermarked":
-            text = event.content if isinstance(event.content, str) else None
+            text = event.content if isinstance(event.content, str) else ""
             self.output.sources[update.update_id] = Source(text, event.offset, event.offset)
             self._alert(update, content)
         if event.revision and (state := self._streams.get(event.id)) and event.revision > state.revision:

@@ -13,7 +13,7 @@ from blockmark import Keyring
 from blockmark_stream.events import MAX_RECORD_BYTES
 from blockmark_stream.web.store import Retention, Store
 from dev.local_kafka import wait_until
-from tests.conftest import human_text, json_lines, marked_text, pieces, run
+from tests.conftest import human_text, json_lines, marked_text, marked_tokens, pieces, run
 
 TOKEN = "a-long-enough-token"
 
@@ -189,3 +189,14 @@ def test_metrics_count_results_and_hold_no_id_or_text(serve, key):
     assert (api.metric("open_streams"), api.metric("rejections_total", code="missing_text")) == (1, 1)
     assert (api.metric("decoy_trials_total"), api.metric("decoy_hits_total", level="0.0001")) == (4, 0)
     assert "private" not in api.call("GET", "/metrics")[1]
+
+
+def test_a_reused_id_never_shows_the_earlier_text(serve, key):
+    api, second = serve("--remember-closed", 0.01), marked_text(key, 2, seed=1)
+    api.post(pieces("a", marked_text(key, 1), 100))
+    api.post({"id": "a", "tokens": marked_tokens(key, 3)})
+    assert (api.stream("a")["payload"], api.stream("a")["text"]) == (3, None)
+    time.sleep(0.02)
+    api.post({"text": "moves the clock on"})
+    api.post(pieces("a", second, 100))
+    assert (api.stream("a")["payload"], api.stream("a")["text"]) == (2, second)

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 from tokenizers.decoders import DecodeStream
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.generation.streamers import BaseStreamer
 from transformers.utils import logging as transformers_logging
 
 from blockmark.errors import ConfigError, InputError
-from blockmark.generation.hook import marking
+from blockmark.generation.hook import marking, refuse_greedy
 from blockmark.keys import Key, Keyring
+from blockmark.schemes.base import BiasMarker
 from blockmark.text.tokenizer import load_tokenizer
 
 # Called with a prompt's place in the batch, its next token and the text which that token completes.
@@ -78,8 +79,11 @@ class Generator:
             torch.manual_seed(seed)
 
     def key_in(self, keyring: Keyring) -> Key:
-        """The key that marks this model's output."""
-        return keyring.marking_key(self._text.ref.fingerprint)
+        """The key that marks this model's output. Raises ConfigError if this decoding cannot carry its mark."""
+        key = keyring.marking_key(self._text.ref.fingerprint)
+        if not isinstance(key.scheme.marker(key.secret, self._text), BiasMarker):
+            refuse_greedy(GenerationConfig(**self.sampling.arguments()), key)
+        return key
 
     def has_key_in(self, keyring: Keyring) -> bool:
         fingerprint = self._text.ref.fingerprint

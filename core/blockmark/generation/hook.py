@@ -9,8 +9,9 @@ from transformers import GenerationConfig, GenerationMixin, LogitsProcessor
 from transformers.generation.configuration_utils import BaseWatermarkingConfig, GenerationMode
 
 from blockmark.errors import ConfigError
-from blockmark.generation.processor import MarkProcessor
+from blockmark.generation.processor import BiasProcessor, SamplingProcessor
 from blockmark.keys import Key, Keyring
+from blockmark.schemes.base import BiasMarker
 from blockmark.text.reader import reader_for
 from blockmark.text.tokenizer import find_tokenizer, load_tokenizer
 
@@ -73,11 +74,16 @@ class _Marking(BaseWatermarkingConfig):
         if len(self._payloads) not in (1, prompts):
             raise ConfigError(f"got {len(self._payloads)} payloads for {prompts} prompts; give 1 or {prompts}")
         repeats = prompts // len(self._payloads) * (config.num_return_sequences or 1)
+        payloads = [key.check_payload(payload) for payload in self._payloads for _ in range(repeats)]
+        marker = key.scheme.marker(key.secret, reader.tokenizer)
+        if not isinstance(marker, BiasMarker):
+            refuse_greedy(config, key)
+            return SamplingProcessor(marker, reader, payloads)
         ends = config.eos_token_id
-        processor = MarkProcessor(
-            key.scheme.marker(key.secret, reader.tokenizer),
+        processor = BiasProcessor(
+            marker,
             reader,
-            [key.check_payload(payload) for payload in self._payloads for _ in range(repeats)],
+            payloads,
             temperature=(config.temperature or 1.0) if config.do_sample else 0.0,
             end_tokens=[end for end in ([ends] if isinstance(ends, int) else ends or []) if end < vocab_size],
         )
@@ -107,6 +113,14 @@ def _refuse_unmarkable(mode: GenerationMode) -> None:
     if mode not in (GenerationMode.SAMPLE, GenerationMode.GREEDY_SEARCH):
         name = mode.value.replace("_", " ")
         raise ConfigError(f"{name} cannot carry the mark; use sampling or greedy decoding, with num_beams=1")
+
+
+def refuse_greedy(config: GenerationConfig, key: Key) -> None:
+    if not config.do_sample or config.top_k == 1 or config.top_p == 0 or config.min_p == 1:
+        raise ConfigError(
+            f"greedy decoding cannot carry the {key.scheme.name} mark, which lives in the sampler's choices; "
+            "sample with a temperature above 0 and a top-k other than 1, or use a block key"
+        )
 
 
 def _variables_of(function: Any) -> dict[str, Any]:

@@ -1,13 +1,15 @@
-"""The logits processor that writes the mark."""
+"""The logits processors that write the mark."""
 
+import abc
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from tokenizers.decoders import DecodeStream
 from transformers import LogitsProcessor
 
 from blockmark.errors import ConfigError
-from blockmark.schemes.base import Marker
+from blockmark.schemes.base import NO_TOKEN, BiasMarker, SamplingMarker
 from blockmark.text.reader import Cursor, Reader
 
 # An end token this many nats below the best token is too unlikely to affect the text's length.
@@ -15,66 +17,108 @@ _NEGLIGIBLE = 5.0
 
 
 class Position:
-    """Counts a growing text's tokens as a detector will, after decoding, folding and tokenising again.
+    """Follows a growing text's tokens as a detector will see them, after decoding, folding and tokenising again.
 
-    A model may spell a word or a quote with other tokens than the tokenizer would. Counting the model's
+    A model may spell a word or a quote with other tokens than the tokenizer would. Going by the model's
     own tokens would make each such place look like an edit.
     """
 
     def __init__(self, reader: Reader) -> None:
         self.value = 0
+        self.context = (NO_TOKEN, NO_TOKEN)
+        """The last two tokens."""
         self._reader = reader
         self._decoder = DecodeStream(skip_special_tokens=True)
         self._cursor = Cursor()
-        self._certain = 0
+        self._certain = list(self.context)
 
     def advance(self, token: int) -> None:
         piece = self._decoder.step(self._reader.tokenizer.reference, token)
         if piece is None:  # part of a character
-            self.value += 1
+            self.value, self.context = self.value + 1, (self.context[1], token)
             return
-        self._certain += len(self._reader.read(self._cursor, piece, final=False)[0])
-        self.value = self._certain + self._reader.count_waiting(self._cursor)
+        self._certain += self._reader.read(self._cursor, piece, final=False)[0].tolist()
+        waiting = self._reader.peek(self._cursor).tolist()
+        *_, before, last = self._certain[-2:] + waiting
+        self.value, self.context = len(self._certain) - 2 + len(waiting), (before, last)
 
 
-class MarkProcessor(LogitsProcessor):
-    """Serves one call of `generate`.
+class MarkProcessor(LogitsProcessor, abc.ABC):
+    """Serves one call of `generate`."""
 
-    It runs before temperature, top-k and top-p, which then act on the marked logits. After them, a low
-    temperature or a narrow nucleus would often leave no second token to prefer, and no mark.
-    """
-
-    def __init__(
-        self,
-        marker: Marker,
-        reader: Reader,
-        payloads: Sequence[int],
-        *,
-        temperature: float,
-        end_tokens: Sequence[int],
-    ) -> None:
-        self._marker = marker
+    def __init__(self, reader: Reader, payloads: Sequence[int]) -> None:
         self._payloads = payloads
         self._positions = [Position(reader) for _ in payloads]
-        self._temperature = temperature
-        # A temperature above 1 would otherwise divide the mark away.
-        self._boosts = torch.from_numpy(marker.boosts) * max(temperature, 1)
-        self._end_tokens = list(end_tokens)
         self._started = False
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         if self._started:
             for position, token in zip(self._positions, input_ids[:, -1].tolist(), strict=True):
                 position.advance(token)
-        else:
-            self._started = True
-            # Padding makes logits wider than the vocabulary, and unused added tokens make them narrower.
-            extra = scores.shape[1] - self._boosts.shape[1]
-            self._boosts = torch.nn.functional.pad(self._boosts, (0, extra), value=-torch.inf).to(scores.device)
-        choices = self._marker.choose(self._payloads, [position.value for position in self._positions])
+        self._started = True
         best = scores.amax(dim=1)
         if not best.isfinite().all():
             raise ConfigError("the model gave NaN logits or ruled out every token; try it in float32")
+        return self._mark(scores, best)
+
+    @abc.abstractmethod
+    def _mark(self, scores: torch.Tensor, best: torch.Tensor) -> torch.Tensor: ...
+
+
+class SamplingProcessor(MarkProcessor):
+    """Runs last, and leaves the sampler only the token that the mark has drawn."""
+
+    def __init__(self, marker: SamplingMarker, reader: Reader, payloads: Sequence[int]) -> None:
+        super().__init__(reader, payloads)
+        self._marker = marker
+        self._seen: list[set[tuple[int, int]]] = [set() for _ in payloads]
+        # From torch, so that the user's seed repeats a run.
+        self._rng = np.random.default_rng(int(torch.randint(1 << 62, ())))
+
+    def _mark(self, scores: torch.Tensor, best: torch.Tensor) -> torch.Tensor:
+        picks = []
+        rows = zip(
+            scores.float().cpu().numpy(), best.tolist(), self._payloads, self._positions, self._seen, strict=True
+        )
+        for logits, top, payload, position, seen in rows:
+            tokens = np.flatnonzero(logits > -np.inf)
+            chances = np.exp(logits[tokens] - top, dtype=np.float64)
+            chances /= chances.sum()
+            if position.context in seen:  # marking it again would repeat the choice, and loop
+                picks.append(int(self._rng.choice(tokens, p=chances)))
+            else:
+                picks.append(self._marker.pick(payload, position.context, tokens, chances, self._rng))
+                seen.add(position.context)
+        return torch.full_like(scores, -torch.inf).scatter_(1, torch.tensor(picks, device=scores.device)[:, None], 0.0)
+
+
+class BiasProcessor(MarkProcessor):
+    """Runs before temperature, top-k and top-p, which then act on the marked logits. After them, a low
+    temperature or a narrow nucleus would often leave no second token to prefer, and no mark.
+    """
+
+    def __init__(
+        self,
+        marker: BiasMarker,
+        reader: Reader,
+        payloads: Sequence[int],
+        *,
+        temperature: float,
+        end_tokens: Sequence[int],
+    ) -> None:
+        super().__init__(reader, payloads)
+        self._marker = marker
+        self._temperature = temperature
+        # A temperature above 1 would otherwise divide the mark away.
+        self._boosts = torch.from_numpy(marker.boosts) * max(temperature, 1)
+        self._end_tokens = list(end_tokens)
+
+    def _mark(self, scores: torch.Tensor, best: torch.Tensor) -> torch.Tensor:
+        # Padding makes logits wider than the vocabulary, and unused added tokens make them narrower.
+        if extra := scores.shape[1] - self._boosts.shape[1]:
+            self._boosts = torch.nn.functional.pad(self._boosts, (0, extra), value=-torch.inf)
+        self._boosts = self._boosts.to(scores.device)
+        choices = self._marker.choose(self._payloads, [position.value for position in self._positions])
         marked = self._boosts[choices].add_(scores)
         # The hard variant can forbid every token that the user's constraints allow. Such a token goes unmarked.
         for row in marked.amax(dim=1).isneginf().nonzero().flatten().tolist():

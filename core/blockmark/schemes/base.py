@@ -1,7 +1,7 @@
 """What a scheme provides: a way to mark the next token, and a way to add tokens to evidence."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 import msgspec
 import numpy as np
@@ -15,6 +15,9 @@ Span = tuple[int, int]
 # Results list this many of the latest blocks and of the first spans, which bounds a stream's state.
 BLOCK_MAP_LENGTH = 64
 MAX_SPANS = 100
+# Stands for the tokens before a text's first.
+NO_TOKEN = 0xFFFFFFFF
+PAYLOAD_CERTAINTY = 0.999
 
 
 class Window(NamedTuple):
@@ -31,7 +34,7 @@ class Reading(msgspec.Struct, frozen=True, array_like=True):
 
     tokens: int = 0
     evidence: float = 0.0
-    """Has mean at most 1 on unmarked text, and only grows."""
+    """It only grows, and on unmarked text ever reaches x with probability at most 1 / x."""
     blocks: int = 0
     blocks_matched: int = 0
     block_map: str = ""
@@ -64,7 +67,10 @@ class Scorer(Protocol):
         """
 
 
-class Marker(Protocol):
+@runtime_checkable
+class BiasMarker(Protocol):
+    """Marks by adding to the logits, before they are truncated."""
+
     boosts: NDArray[np.float32]
     """(choices, vocabulary): what may be added to a row of logits. Minus infinity forbids a token."""
 
@@ -72,8 +78,25 @@ class Marker(Protocol):
         """For each text, the row of `boosts` that marks the token at that position."""
 
 
+class SamplingMarker(Protocol):
+    """Marks by drawing the token itself, from the final distribution."""
+
+    def pick(
+        self,
+        payload: int,
+        context: tuple[int, int],
+        tokens: NDArray[np.intp],
+        chances: NDArray[np.float64],
+        rng: np.random.Generator,
+    ) -> int:
+        """One of `tokens`. Over keys each has its chance, provided that a text never offers one `context` twice."""
+
+
+Marker = BiasMarker | SamplingMarker
+
+
 def add_span(spans: tuple[Span, ...], start: int, end: int) -> tuple[Span, ...]:
-    """Appends a span, or joins it to the last one if they touch."""
-    if spans and start <= spans[-1][1]:
-        return (*spans[:-1], (spans[-1][0], end))
+    """Appends a span, joined with the last ones that it touches."""
+    while spans and start <= spans[-1][1]:
+        start, end, spans = min(start, spans[-1][0]), max(end, spans[-1][1]), spans[:-1]
     return (*spans, (start, end)) if len(spans) < MAX_SPANS else spans

@@ -97,13 +97,13 @@ class Reader:
         cursor.characters += ready
         return tokens, np.array(ends, np.int64)
 
-    def count_waiting(self, cursor: Cursor) -> int:
-        """How many tokens the waiting text will have, if a new token starts right after it."""
+    def peek(self, cursor: Cursor) -> Tokens:
+        """The tokens that the waiting text will have, if a new token starts right after it."""
         # Trailing white space is split differently once a word follows it.
         filler = _ANCHOR if cursor.waiting[-1:].isspace() else ""
         anchor = self._anchor if cursor.after_safe_cut else ""
-        count = len(self._encode(anchor + fold(cursor.waiting, cursor.disguised)[0] + filler))
-        return count - len(filler) - (self._anchor_tokens if anchor else 0)
+        tokens = self._encode(anchor + fold(cursor.waiting, cursor.disguised)[0] + filler)
+        return tokens[self._anchor_tokens if anchor else 0 : len(tokens) - len(filler)]
 
     def _find_cuts(self, text: str) -> tuple[list[int], int]:
         """The forced cuts, and the last cut of either kind."""

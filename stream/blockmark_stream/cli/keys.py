@@ -5,9 +5,10 @@ from pathlib import Path
 
 import click
 
-from blockmark import Block, Detector, Key, Keyring
+from blockmark import Detector, Key, Keyring
 from blockmark.codes import DEFAULT_CODE
 from blockmark.keys import Status
+from blockmark.schemes import SCHEMES, create_scheme
 from blockmark.schemes.block import DEFAULT_DELTA
 from blockmark_stream.cli import options
 from blockmark_stream.cli.options import option
@@ -17,24 +18,28 @@ from blockmark_stream.cli.output import printable, write_lines
 @click.command()
 @options.keys
 @option("--tokenizer", required=True, help="The hub name or folder of the tokenizer of the model to mark.")
-@option("--scheme", type=click.Choice(["block"]), default="block")
-@option("--delta", default=DEFAULT_DELTA, help="The bias on logits. More is easier to find and reads worse.")
-@option("--hard", is_flag=True, help="Forbid the other half of the vocabulary instead of biasing against it.")
-@option("--code", default=DEFAULT_CODE, help="The error-correcting code.")
-@option("--payload-bits", type=int, help="The size of an id. The block scheme's code fixes it.")
+@option("--scheme", type=click.Choice(list(SCHEMES)), default="block", help="The README compares them.")
+@option(
+    "--delta",
+    type=float,
+    help=f"block: the bias on logits, {DEFAULT_DELTA:g} by default. More is easier to find and reads worse.",
+)
+@option("--hard", is_flag=True, help="block: forbid the other half of the vocabulary instead of biasing against it.")
+@option("--code", help=f"block: the error-correcting code, {DEFAULT_CODE} by default.")
+@option("--payload-bits", type=int, help="weave: the size of an id, from 0 to 48, and 24 by default.")
 @option("--staged", is_flag=True, help="Only detect, until `keys activate`.")
 def keygen(
     keys_path: Path,
     tokenizer: str,
     scheme: str,
-    delta: float,
+    delta: float | None,
     hard: bool,
-    code: str,
+    code: str | None,
     payload_bits: int | None,
     staged: bool,
 ) -> None:
     """Add a key to a keyring, creating the file if needed."""
-    parameters = Block.create(delta=delta, hard=hard, code=code, payload_bits=payload_bits)
+    parameters = create_scheme(scheme, delta=delta, hard=hard or None, code=code, payload_bits=payload_bits)
     key = Key.generate(tokenizer, parameters, staged=staged)
     detector = Detector(Keyring([key]))
     with Keyring.edit(keys_path, create=True) as keyring:
@@ -46,6 +51,7 @@ def keygen(
         f"The shortest text that it can detect has {detector.shortest} tokens, "
         f"at alpha {detector.alpha:g} with a flawless mark."
     )
+    click.echo(parameters.advice)
 
 
 @click.group()

@@ -40,7 +40,9 @@ class LocalBackend(Backend):
             await self.apply([])
 
     async def _text_of(self, update: Update, source: str | None) -> str | None:
-        return source or await self.call(lambda: joined(self.store.pieces_of(update.id, update.revision)))
+        if source is not None:
+            return source or None
+        return await self.call(lambda: joined(self.store.pieces_of(update.id, update.revision)))
 
     async def _step(self, read: Callable[[], Batch]) -> tuple[Receipt, Output]:
         now = time.time()
@@ -61,8 +63,11 @@ class LocalBackend(Backend):
         streams, self._streams = self._restore() if self._streams is None else self._streams, None
         if first := next((item for item in batch if isinstance(item, Event)), None):
             first.time = now
+        opening = {e.id for e in batch if type(e) is Event and e.seq is not None and e.id not in streams}
         output = self.engine.step(streams, batch, now)
         with self.store.transaction():
+            for stream_id in opening & output.changed:  # the id may have been a flagged stream's, long ago
+                self.store.drop_pieces(stream_id, below_revision=MAX_REVISION)
             bodies, erased = self._store_updates(output, now)
             for stream_id in output.changed:
                 self.store.put_state(stream_id, streams.stored(stream_id))

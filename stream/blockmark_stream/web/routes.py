@@ -104,7 +104,7 @@ class Routes:
         return web.Response(status=204)
 
     async def _get_author(self, _: web.Request) -> web.Response:
-        raise RefusalError(404, "not_found", "nothing is held for this author: the block scheme pools no evidence")
+        raise RefusalError(404, "not_found", "nothing is held for this author: evidence is not pooled by author")
 
     async def _delete_author(self, _: web.Request) -> web.Response:
         return web.Response(status=204)

@@ -43,6 +43,10 @@ class Block(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag="block"
     def payload_count(self) -> int:
         return 1 << self.code.message_bits
 
+    @property
+    def advice(self) -> str:
+        return "Real texts need about 100 tokens. To watch short or edited posts, use --scheme weave."
+
     def describe(self) -> str:
         return f"{self.code.name}, {'hard' if self.hard else f'delta {self.delta:g}'}"
 

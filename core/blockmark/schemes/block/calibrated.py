@@ -14,7 +14,7 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
-from blockmark.schemes.base import BLOCK_MAP_LENGTH, Question, Reading, Span, Window, add_span
+from blockmark.schemes.base import BLOCK_MAP_LENGTH, PAYLOAD_CERTAINTY, Question, Reading, Span, Window, add_span
 from blockmark.schemes.block.alignment import ON_TARGET, align
 from blockmark.schemes.block.lattice import Cells, Lattice
 from blockmark.schemes.block.schedule import BLOCKS, Schedule
@@ -23,7 +23,6 @@ from blockmark.text.tokenizer import Tokens
 Vector = NDArray[np.float64]
 
 LAST_TOKEN_WEIGHT = 0.7
-PAYLOAD_CERTAINTY = 0.999
 # Blocks are credited only above this evidence, since the best of many payloads matches by luck.
 SUPPORTED = 100.0
 # A mark is often recognised a few blocks after it starts, so this many stay open to revision.

@@ -1,0 +1,72 @@
+"""Which symbol each token carries, and which tokens each value prefers. This is the format of marked text."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from blockmark.prf import BlockCipher, Permutation
+from blockmark.schemes.base import NO_TOKEN
+
+MAX_PAYLOAD_BITS = 48
+SYMBOL_BITS = 6
+VALUES = 1 << SYMBOL_BITS
+# An AES input is four little-endian words: two of context, the token, and a part. Parts 0 to 3 give one byte
+# for each of a symbol's values. This part, with NO_TOKEN, gives a word that picks the symbol.
+SYMBOL_PART = 4
+# The mark chooses among this many fresh draws from the model, so that one prompt does not give one text.
+DRAWS = 512
+
+
+class Pattern:
+    """A payload is shuffled and split evenly into symbols. One more symbol is the XOR of the others.
+
+    So two ids differ in at least two symbols, and one symbol with few or weak tokens does not lose the id.
+    """
+
+    def __init__(self, secret: bytes, payload_bits: int) -> None:
+        count = max(-(-payload_bits // SYMBOL_BITS), 1)
+        self._widths = np.array([(payload_bits + symbol) // count for symbol in range(count)])
+        self.sizes = 1 << np.append(self._widths, self._widths.max())
+        self.cipher = BlockCipher(secret, "weave/pattern")
+        self._shifts = np.cumsum(self._widths) - self._widths
+        self._permutation = Permutation(secret, "weave/payload", payload_bits)
+
+    def symbols_of(self, payloads: NDArray[np.int64]) -> NDArray[np.uint8]:
+        """From (n,) to (n, symbols)."""
+        shuffled = self._permutation.forward(payloads)
+        symbols = shuffled[:, None] >> self._shifts & self.sizes[:-1] - 1
+        return np.column_stack([symbols, np.bitwise_xor.reduce(symbols, axis=1)]).astype(np.uint8)
+
+    def payload_of(self, symbols: bytes) -> int:
+        """From its symbols without the last."""
+        shuffled = (np.frombuffer(symbols, np.uint8).astype(np.int64) << self._shifts).sum(keepdims=True)
+        return int(self._permutation.backward(shuffled)[0])
+
+
+class WeaveMarker:
+    """The Gumbel-max rule: of tokens with weights w and uniform numbers u, take the largest log(u) / w."""
+
+    def __init__(self, pattern: Pattern) -> None:
+        self._pattern = pattern
+        self._symbols: dict[int, list[int]] = {}
+
+    def pick(
+        self,
+        payload: int,
+        context: tuple[int, int],
+        tokens: NDArray[np.intp],
+        chances: NDArray[np.float64],
+        rng: np.random.Generator,
+    ) -> int:
+        if payload not in self._symbols:
+            self._symbols[payload] = self._pattern.symbols_of(np.array([payload]))[0].tolist()
+        symbols, cipher = self._symbols[payload], self._pattern.cipher
+        selector = cipher.encrypt(np.array([*context, NO_TOKEN, SYMBOL_PART], "<u4"))
+        part, place = divmod(symbols[int.from_bytes(selector[:4], "little") % len(symbols)], 16)
+        counts = rng.multinomial(DRAWS, chances)
+        drawn = np.flatnonzero(counts)
+        inputs = np.empty((len(drawn), 4), "<u4")
+        inputs[:] = (*context, 0, part)
+        inputs[:, 2] = tokens[drawn]
+        # The key gives a number's first byte. Fresh randomness below it makes it exactly uniform.
+        uniform = (np.frombuffer(cipher.encrypt(inputs), np.uint8)[place::16] + (1 - rng.random(len(drawn)))) / 256
+        return int(tokens[drawn[np.argmax(np.log(uniform) / counts[drawn])]])

@@ -1,0 +1,199 @@
+import itertools
+import math
+import random
+
+import msgspec
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from blockmark import ConfigError, Detector, Key, Keyring, Weave
+from blockmark.prf import Permutation
+from blockmark.schemes.base import NO_TOKEN
+from blockmark.schemes.weave import kernel
+from blockmark.schemes.weave.pattern import SYMBOL_PART, Pattern
+from blockmark.text.tokenizer import load_tokenizer
+from tests.conftest import GPT2, HUMAN, human_text, json_lines, marked_text, pieces, plain_words, run
+from tests.test_text import cut, texts
+
+
+def weave_key(label="weave", bits=24):
+    return Key.from_secret(label.encode().ljust(32), load_tokenizer(GPT2).ref, Weave(bits))
+
+
+def woven(key, payload, count=200, choices=8, seed=0):
+    """The real marker on a stand-in model that offers a few equally likely words."""
+    marker, rng, tokens = key.scheme.marker(key.secret, None), np.random.default_rng(seed), [NO_TOKEN, NO_TOKEN]
+    for _ in range(count):
+        words = rng.choice(plain_words(GPT2), choices)
+        tokens.append(marker.pick(payload, tuple(tokens[-2:]), words, np.full(choices, 1 / choices), rng))
+    return tokens[2:]
+
+
+def as_text(tokens):
+    return load_tokenizer(GPT2).reference.decode(tokens)
+
+
+@pytest.fixture(scope="module")
+def key():
+    return weave_key()
+
+
+@pytest.fixture(scope="module")
+def keyring(key):
+    return Keyring([key])
+
+
+@pytest.fixture(scope="module")
+def detector(keyring):
+    return Detector(keyring)
+
+
+def test_over_keys_the_next_token_keeps_its_distribution():
+    chances, rng, trials = np.array([0.55, 0.25, 0.12, 0.06, 0.019, 0.001]), np.random.default_rng(0), 20_000
+
+    def counts(markers):
+        return np.bincount([marker.pick(5, (1, 2), np.arange(6), chances, rng) for marker in markers], minlength=6)
+
+    def chi_square(observed):
+        return ((observed - trials * chances) ** 2 / (trials * chances)).sum()
+
+    assert chi_square(counts(Weave(6).marker(rng.bytes(32), None) for _ in range(trials))) < 20.5  # p = 0.001
+    assert chi_square(counts([Weave(6).marker(bytes(32), None)] * trials)) > 1000
+
+
+def test_the_density_is_fair():
+    assert 0.999 < np.mean([float(kernel.density(byte)) for byte in range(256)]) <= 1
+
+
+@pytest.mark.parametrize("bits", [0, 1, 2, 5, 12])
+def test_payloads_are_shuffled_one_to_one(bits):
+    permutation, numbers = Permutation(bytes(32), "test", bits), np.arange(1 << bits)
+    assert sorted(permutation.forward(numbers)) == list(numbers)
+    assert np.array_equal(permutation.backward(permutation.forward(numbers)), numbers)
+    assert bits < 5 or np.mean(permutation.forward(numbers) == numbers) < 0.2
+
+
+def test_the_kernel_equals_the_formula():
+    key = weave_key(bits=13)
+    ids = Pattern(key.secret, 13).symbols_of(np.arange(1 << 13))
+    opening = load_tokenizer(GPT2).encode([human_text(1, 300)])[0].tolist()
+    tokens = opening + woven(key, 9, 70, choices=6) + opening
+    cipher, logs, seen = Pattern(key.secret, 13).cipher, np.zeros((len(tokens), 4, 64)), set()
+    for place, token in enumerate(tokens):
+        context = tuple([NO_TOKEN, NO_TOKEN, *tokens][place : place + 2])
+        if context not in seen:
+            seen.add(context)
+            word = cipher.encrypt(np.array([*context, NO_TOKEN, SYMBOL_PART], "<u4"))[:4]
+            keyed = cipher.encrypt(np.array([[*context, token, part] for part in range(4)], "<u4"))
+            logs[place, int.from_bytes(word, "little") % 4] = [math.log(kernel.density(byte)) for byte in keyed]
+    blocks = -(-len(tokens) // 31)
+    evidence = max(
+        np.exp(logs[start * 31 : end * 31].sum(axis=0)[np.arange(4), ids].sum(axis=1)).mean()
+        * kernel._start_prior(start)
+        for start, end in itertools.combinations(range(blocks + 1), 2)
+    )
+    assert evidence > 10
+    assert Detector(Keyring([key])).detect(tokens).p_value == pytest.approx(1 / evidence, rel=1e-3)
+    assert sum(map(kernel._start_prior, range(100_000))) <= 1
+
+
+@pytest.mark.parametrize("bits", [0, 1, 7, 24, 32, 48])
+def test_every_size_of_payload_is_found_blind(bits):
+    key, payloads = weave_key(bits=bits), [0, (1 << bits) - 1, 0x123456789ABC % (1 << bits)]
+    results = Detector(Keyring([key])).detect_batch(as_text(woven(key, payload, 250)) for payload in payloads)
+    assert [(result.payload, result.scheme, result.match_ratio) for result in results] == [
+        (p, "weave", 1) for p in payloads
+    ]
+
+
+def test_edits_cost_only_the_tokens_next_to_them(key, detector):
+    tokens, rng = woven(key, 77)[30:], random.Random(0)
+    for _ in range(15):
+        del tokens[rng.randrange(len(tokens))]
+        tokens.insert(rng.randrange(len(tokens)), 262)
+    assert detector.detect(tokens).payload == 77
+
+
+@pytest.mark.parametrize("before", [0, 700, 45_000])
+def test_a_passage_inside_a_long_human_text_is_located(key, detector, before):
+    passage = as_text(woven(key, 30))
+    result = detector.detect(HUMAN[:before] + passage + " " + HUMAN[60_000:80_000])
+    ((start, end),) = result.spans
+    assert result.payload == 30
+    assert abs(start - before) + abs(end - before - len(passage)) < 120
+    assert 6 <= result.blocks_matched <= 8
+
+
+def test_a_wrong_id_is_never_named(key, keyring, detector):
+    listed = Detector(keyring, payloads=range(1000, 3000))
+    for number in range(40):
+        first, second = woven(key, number, 100, 4, number), woven(key, 2000 + number, 30 + 3 * number, 4, 99 - number)
+        assert listed.detect(first).payload is None
+        assert detector.detect(first + second).payload in (None, number, 2000 + number)
+    assert detector.detect(woven(key, 1) + woven(key, 2, seed=1)).payload is None
+
+
+def test_issued_ids_find_a_mark_that_is_too_faint_to_find_blind(key, keyring, detector):
+    faint = [woven(key, 5, 30, seed=seed) for seed in range(40)]
+    listed, large = Detector(keyring, payloads=range(64)), Detector(keyring, payloads=range(6, 50_000))
+    blind, known = (sum(result.payload == 5 for result in d.detect_batch(faint)) for d in (detector, listed))
+    assert known > blind + 8
+    assert [large.detect(woven(key, payload)).payload for payload in (5, 49_999)] == [None, 49_999]
+
+
+@given(
+    before=texts,
+    human=st.integers(0, 6000),
+    marked=st.integers(0, 700),
+    after=st.integers(0, 6000),
+    places=st.lists(st.integers(0, 20_000), max_size=40),
+)
+def test_any_cutting_gives_the_same_final_result(key, detector, before, human, marked, after, places):
+    text = before + HUMAN[:human] + as_text(woven(key, 3, marked, choices=3)) + HUMAN[human // 2 :][:after]
+    stream = detector.stream()
+    results = [*map(stream.feed, cut(text, places)), stream.close()]
+    assert results[-1] == detector.detect(text)
+    assert all(later.p_value <= earlier.p_value for earlier, later in itertools.pairwise(results))
+
+
+@pytest.mark.parametrize("count", [0, 12, 30, 31, 62, 496, 992, 1023, 256 * 31, 256 * 31 + 40])
+def test_token_streams_end_like_whole_texts_at_every_boundary(key, detector, count):
+    tokens, progress = woven(key, 3, count, choices=2), detector.open()
+    results = [result for at in range(0, count, 31) for result in detector.advance(progress, tokens[at : at + 31])]
+    assert [result.blocks for result in results] == list(range(1, count // 31 + 1))
+    assert len(msgspec.msgpack.encode(progress)) < 14_000
+    assert detector.advance(progress, [], final=True) == [detector.detect(tokens)]
+
+
+def test_false_alarms_stay_within_alpha_on_plain_and_repeated_text():
+    tokens = load_tokenizer(GPT2).encode([HUMAN])[0].tolist()
+    plain = [tokens[at : at + 250] for at in range(0, 10_000, 250)]
+    repeated = [tokens[size : 2 * size] * (3000 // size) for size in (1, 2, 3, 7, 31, 100, 496, 500, 700)]
+    detectors = [Detector(Keyring([weave_key(str(number), number % 2 * 24)])) for number in range(200)]
+    for contents in (plain, repeated):
+        p_values = np.array([result.p_value for detector in detectors for result in detector.detect_batch(contents)])
+        assert np.mean(p_values <= 0.1) <= 0.1
+        assert np.mean(p_values <= 0.01) <= 0.01
+
+
+def test_one_keyring_mixes_schemes_on_the_command_line(tmp_path):
+    path = tmp_path / "keys.json"
+    assert "--scheme weave" in run("keygen", "--keys", path, "--tokenizer", GPT2).out
+    assert (
+        "4294967296 ids"
+        in run("keygen", "--keys", path, "--tokenizer", GPT2, "--scheme", "weave", "--payload-bits", 32).out
+    )
+    refused = run("keygen", "--keys", path, "--tokenizer", GPT2, "--scheme", "weave", "--delta", 2)
+    assert (refused.returncode, "no delta" in refused.err) == (2, True)
+    block, weave = Keyring.load(path).keys
+    events = [
+        {"text": marked_text(block, 7)},
+        *pieces("w", as_text(woven(weave, 4_000_000_000)), 50),
+        {"text": human_text(1)},
+    ]
+    found = run("detect", "--keys", path, "-", stdin=json_lines(events)).records
+    assert [(r["scheme"], r["payload"]) for r in found] == [("block", 7), ("weave", 4_000_000_000), (None, None)]
+    with pytest.raises(ConfigError, match="paper"):
+        Detector(Keyring([weave]), payloads=[1], rule="paper")
