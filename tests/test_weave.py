@@ -14,7 +14,7 @@ from blockmark.schemes.base import NO_TOKEN
 from blockmark.schemes.weave import kernel
 from blockmark.schemes.weave.pattern import SYMBOL_PART, Pattern
 from blockmark.text.tokenizer import load_tokenizer
-from tests.conftest import GPT2, HUMAN, human_text, json_lines, marked_text, pieces, plain_words, run
+from tests.conftest import GPT2, HUMAN, human_text, json_lines, make_key, marked_text, pieces, plain_words, run
 from tests.test_text import cut, texts
 
 
@@ -197,3 +197,34 @@ def test_one_keyring_mixes_schemes_on_the_command_line(tmp_path):
     assert [(r["scheme"], r["payload"]) for r in found] == [("block", 7), ("weave", 4_000_000_000), (None, None)]
     with pytest.raises(ConfigError, match="paper"):
         Detector(Keyring([weave]), payloads=[1], rule="paper")
+
+
+def pooled(detector, posts, states=None):
+    states = {} if states is None else states
+    return [detector.pool(states, post) for post in posts]
+
+
+def test_short_posts_add_up_even_after_a_long_history_in_bounded_state(key, detector):
+    posts, states = [as_text(woven(key, 41, 14, seed=seed)) for seed in range(8)], {}
+    assert "watermarked" not in {result.verdict for result in detector.detect_batch(posts)}
+    assert (pooled(detector, posts)[-1].payload, pooled(detector, posts)[-1].tokens) == (41, 8 * 14)
+    assert pooled(detector, [human_text(number, 100) for number in range(1500)], states)[-1].verdict == "pending"
+    assert len(states[key.id]) < 4500
+    results = pooled(detector, [*posts, human_text(0)], states)
+    assert (results[-1].verdict, results[-1].payload) == ("watermarked", 41)
+    assert all(later.p_value <= earlier.p_value for earlier, later in itertools.pairwise(results))
+
+
+def test_reposts_and_signatures_count_once(key, detector):
+    signature = as_text(woven(key, 41, 16))
+    assert pooled(detector, [signature] * 200)[-1].verdict == "pending"
+    assert pooled(detector, [signature + human_text(number, 60) for number in range(200)])[-1].verdict == "pending"
+
+
+def test_pooled_ids_are_not_mixed_into_a_third_and_pooling_needs_weave(key, detector):
+    posts = [woven(key, seed % 2, 20, seed=seed) for seed in range(30)]
+    results = pooled(detector, posts)
+    assert (results[-1].verdict, results[-1].payload) == ("watermarked", None)
+    assert {result.payload for result in results} <= {None, 0, 1}
+    with pytest.raises(ConfigError, match="weave"):
+        Detector(Keyring([make_key("block")])).pool({}, "post")

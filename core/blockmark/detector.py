@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from blockmark.errors import ConfigError, InputError
 from blockmark.keys import Key, Keyring
 from blockmark.progress import Progress, Tape, Track
 from blockmark.result import Result, Verdict
-from blockmark.schemes.base import BLOCK_MAP_LENGTH, Question, Reading, Rule, Scorer, Window
+from blockmark.schemes.base import BLOCK_MAP_LENGTH, PoolingScorer, Question, Reading, Rule, Scorer, Window
 from blockmark.text.reader import Cursor, Reader, reader_for
 from blockmark.text.tokenizer import Tokens, find_tokenizer
 
@@ -89,6 +90,22 @@ class Detector:
 
     def stream(self) -> "Stream":
         return Stream(self)
+
+    def pool(self, states: dict[str, bytes], post: Content) -> Result:
+        """Adds a post to one author's evidence, and returns the result over all of their posts so far.
+
+        `states` starts empty, is updated in place, and stays small. Alpha then holds for the author.
+        """
+        content, checks, readings = self.check(post), [], []
+        for check in self._checks.values():
+            if isinstance(check.scorer, PoolingScorer):
+                tokens = check.reader.read_whole([content])[0] if isinstance(content, str) else content
+                reading, states[check.key.id] = check.scorer.pool(states.get(check.key.id, b""), tokens)
+                checks.append(check)
+                readings.append(reading)
+        if not checks:
+            raise ConfigError("pooling needs a weave key; run `blockmark keygen --scheme weave`")
+        return msgspec.structs.replace(self._judge(checks, readings, len(checks), final=False), spans=())
 
     def check(self, content: Content) -> str | Tokens:
         """Raises InputError unless this is a text or token ids that can be scored."""

@@ -68,6 +68,14 @@ class Scorer(Protocol):
 
 
 @runtime_checkable
+class PoolingScorer(Protocol):
+    """A scorer whose evidence adds up over separate posts."""
+
+    def pool(self, state: bytes, post: Tokens) -> tuple[Reading, bytes]:
+        """The reading over this post and the earlier ones, and the new state, which starts empty."""
+
+
+@runtime_checkable
 class BiasMarker(Protocol):
     """Marks by adding to the logits, before they are truncated."""
 

@@ -6,8 +6,9 @@ from importlib import resources
 
 import msgspec
 
-from blockmark import Block, Key, Keyring
+from blockmark import Key, Keyring
 from blockmark.keys import DEMO_SECRET
+from blockmark.schemes import Scheme
 from blockmark.text.tokenizer import TokenizerRef
 
 _PROMPTS = (
@@ -34,7 +35,7 @@ class Recording(msgspec.Struct):
     note: str
     model: str
     tokenizer: TokenizerRef
-    scheme: Block
+    scheme: Scheme
     samples: list[Sample]
 
 

@@ -61,6 +61,7 @@ def cipher_inputs(tokens: Any, first: int, start: int) -> Any:
     """The AES inputs (n, 5, 4) and places (n,) of the tokens from place `start` on that have a new context.
 
     `tokens` begins at place `first`, which is 0 or at least REACH blocks and two tokens before `start`.
+    NO_TOKEN parts two pooled posts.
     """
     size = 64
     while size < 2 * len(tokens):
@@ -70,6 +71,9 @@ def cipher_inputs(tokens: Any, first: int, start: int) -> Any:
     places = np.empty(len(tokens), np.int64)
     count, before, last = 0, np.uint32(NO_TOKEN), np.uint32(NO_TOKEN)
     for index in range(len(tokens)):
+        if tokens[index] == NO_TOKEN:
+            before = last = np.uint32(NO_TOKEN)
+            continue
         context = np.uint64(before) << np.uint64(32) | np.uint64(last)
         slot = np.int64(context * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(40)) & size - 1
         while last_seen[slot] >= 0 and contexts[slot] != context:
@@ -212,8 +216,8 @@ def weigh(
             span = _span(keyed, places, symbols, leader, limits, last)
             matched = _matched(factors[: look + 1 - base], leader, span, look)
             packed = 0
-            for symbol in range(len(leader) - 1):
-                packed |= np.int64(leader[symbol]) << 8 * symbol
+            for place in range(len(leader) - 1):
+                packed |= int(leader[place]) << 8 * place
             findings[found] = (look, span[0], span[1], matched, packed)
             # A run that has begun to fall has unmarked text in it, which can favour a wrong id.
             confidences[found] = confidence if best > previous else 0.0

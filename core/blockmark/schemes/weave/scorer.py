@@ -6,9 +6,19 @@ import math
 import msgspec
 import numpy as np
 
-from blockmark.schemes.base import BLOCK_MAP_LENGTH, PAYLOAD_CERTAINTY, Question, Reading, Span, Window, add_span
+from blockmark.schemes.base import (
+    BLOCK_MAP_LENGTH,
+    NO_TOKEN,
+    PAYLOAD_CERTAINTY,
+    Question,
+    Reading,
+    Span,
+    Window,
+    add_span,
+)
 from blockmark.schemes.weave.kernel import BLOCK, FIRST_BLOCK_PRIOR, REACH, cipher_inputs, density, weigh
 from blockmark.schemes.weave.pattern import Pattern
+from blockmark.text.tokenizer import Tokens
 
 # Spans and blocks are credited only above this evidence.
 SUPPORTED = 1e4
@@ -33,6 +43,18 @@ class _State(msgspec.Struct, array_like=True):
     recent: int = 0
     """Bit k is set if the k-th block from the last matches."""
     spans: tuple[Span, ...] = ()
+
+
+class _Pool(msgspec.Struct, array_like=True):
+    """Posts are read as one stream, in which each starts with no context.
+
+    So a repost or a signature counts once within any run, and a run may start after any amount of history.
+    """
+
+    state: _State = msgspec.field(default_factory=_State)
+    first: int = 0
+    recent: bytes = b""
+    tokens: int = 0
 
 
 def _first_needed(look: int) -> int:
@@ -65,6 +87,16 @@ class WeaveScorer:
         readings = self._read(known, window, final=final, each_block=True)
         # The last block is looked at again if the text ends with it.
         return readings, msgspec.msgpack.encode(known), _first_needed(known.blocks - 1)
+
+    def pool(self, state: bytes, post: Tokens) -> tuple[Reading, bytes]:
+        pool = msgspec.msgpack.decode(state, type=_Pool) if state else _Pool()
+        joined = pool.recent + np.append(post, NO_TOKEN).astype("<u4").tobytes()
+        reading = self._read(
+            pool.state, Window(np.frombuffer(joined, "<u4"), pool.first, int), final=True, each_block=False
+        )[0]
+        first = _first_needed(pool.state.blocks - 1)
+        pool.first, pool.recent, pool.tokens = first, joined[4 * (first - pool.first) :], pool.tokens + len(post)
+        return msgspec.structs.replace(reading, tokens=pool.tokens), msgspec.msgpack.encode(pool)
 
     def _read(self, state: _State, window: Window, *, final: bool, each_block: bool) -> list[Reading]:
         total = window.first + len(window.tokens)
