@@ -66,7 +66,7 @@ class Deployment(contextlib.ExitStack):
         self.options = ["--broker", kafka.address, "--prefix", self.prefix]
 
     def create_topics(self):
-        kinds = ["events", "prompts", "updates", "alerts", "rejected"]
+        kinds = ["events", "prompts", "authors", "updates", "alerts", "rejected"]
         ensure_topics(self.broker, kinds, partitions=self.partitions)
         return self
 

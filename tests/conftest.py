@@ -14,7 +14,7 @@ from blockmark import Block, Detector, Key, Keyring
 from blockmark.schemes.block.schedule import Schedule
 from blockmark.text.tokenizer import load_tokenizer
 from blockmark_stream.demo import recordings
-from dev.deployment import BLOCKMARK, Deployment
+from dev.deployment import BLOCKMARK, Api, Deployment, Service
 from dev.local_kafka import LocalKafka, free_port
 
 # Spinning threads would starve the brokers and servers that share the machine with a model.
@@ -156,6 +156,23 @@ def kafka(tmp_path_factory, certificates):
     with LocalKafka(tmp_path_factory.mktemp("kafka"), listeners=listeners, users=users, settings=settings) as broker:
         broker.listeners = {name: f"127.0.0.1:{port}" for name, port in listeners.items()}
         yield broker
+
+
+@pytest.fixture
+def serve(keyring, tmp_path):
+    """Starts `blockmark serve` with no broker. Every start of one test shares its state."""
+    keyring.save(tmp_path / "keys.json")
+    services = []
+
+    def start(*options, token=None):
+        command = [BLOCKMARK, "serve", "--keys", tmp_path / "keys.json", "--state", tmp_path / "state", "--port", 0]
+        env = {"BLOCKMARK_TOKEN": token} if token else {}
+        services.append(Service([*command, *options], tmp_path / f"{len(services)}.log", env))
+        return Api(services[-1], token)
+
+    yield start
+    for service in services:
+        service.kill()
 
 
 @pytest.fixture

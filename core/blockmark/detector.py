@@ -26,6 +26,7 @@ class _Check(NamedTuple):
     key: Key
     reader: Reader
     scorer: Scorer
+    pooler: PoolingScorer | None
 
 
 class Detector:
@@ -68,7 +69,9 @@ class Detector:
                 self._readers[fingerprint] = reader_for(find_tokenizer(key.tokenizer, tokenizers))
             reader = self._readers[fingerprint]
             scorer = key.scheme.scorer(key.secret, reader.tokenizer, question)
-            self._checks[key.id] = _Check(key, reader, scorer)
+            self._checks[key.id] = _Check(key, reader, scorer, scorer if isinstance(scorer, PoolingScorer) else None)
+        self.pools = any(check.pooler for check in self._checks.values())
+        """Whether `pool` can be used."""
         self._vocabulary = max(reader.tokenizer.size for reader in self._readers.values())
         self.shortest = min(check.scorer.shortest for check in self._checks.values())
         """The fewest tokens in which a mark can be found."""
@@ -98,9 +101,9 @@ class Detector:
         """
         content, checks, readings = self.check(post), [], []
         for check in self._checks.values():
-            if isinstance(check.scorer, PoolingScorer):
+            if check.pooler:
                 tokens = check.reader.read_whole([content])[0] if isinstance(content, str) else content
-                reading, states[check.key.id] = check.scorer.pool(states.get(check.key.id, b""), tokens)
+                reading, states[check.key.id] = check.pooler.pool(states.get(check.key.id, b""), tokens)
                 checks.append(check)
                 readings.append(reading)
         if not checks:

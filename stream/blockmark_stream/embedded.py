@@ -1,5 +1,7 @@
 """Runs the pipeline over files and pipes, with no broker."""
 
+import itertools
+import math
 import queue
 import threading
 import time
@@ -7,8 +9,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from blockmark import InputError
 from blockmark_stream import sources
+from blockmark_stream.authors import Authors
 from blockmark_stream.events import Batch, Event, Fields, Rejection
 from blockmark_stream.pipeline import Output, Pipeline
+from blockmark_stream.pooling import pool
 from blockmark_stream.streams import Streams
 
 _TICK_SECONDS = 0.25
@@ -32,13 +36,15 @@ def read_events(names: Sequence[str], form: sources.Format, fields: Fields) -> I
 
 def run(pipeline: Pipeline, batches: Iterable[Batch], *, live: bool) -> Iterator[tuple[Batch, Output]]:
     """Each batch with its output. Only time spent waiting for a `live` input counts towards the idle timeout."""
-    streams = Streams()
-    for batch, waited in _with_waits(batches):
-        now = streams.clock + waited * live
+    streams, authors = Streams(), Authors()
+    # The end of the input is a wait that never ends.
+    for batch, waited in itertools.chain(_with_waits(batches), [([], math.inf)]):
+        now = streams.clock + (waited if live or waited == math.inf else 0)
         if batch and isinstance(batch[0], Event):
             batch[0].time = now
-        yield batch, pipeline.step(streams, batch, now)
-    yield [], pipeline.close_all(streams)
+        output = pipeline.step(streams, batch, now)
+        yield batch, output
+        yield [], pool(pipeline, authors, output.posts, now)
 
 
 def _with_waits(batches: Iterable[Batch]) -> Iterator[tuple[Batch, float]]:

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Sequence
 
 from blockmark import Detector, Keyring
+from blockmark_stream.authors import AuthorPost, Authors
 from blockmark_stream.events import Batch
 from blockmark_stream.monitoring.decoy import Decoy
 from blockmark_stream.monitoring.metrics import ProcessorMetrics
 from blockmark_stream.pipeline import Limits, Output, Pipeline
+from blockmark_stream.pooling import pool
 from blockmark_stream.reloading import Following
 from blockmark_stream.streams import Streams
 
@@ -42,4 +44,10 @@ class Engine:
         output = self._pipeline.step(streams, batch, now)
         self.metrics.observe(batch, output)
         self._decoy.sample(batch, detector.keys)
+        return output
+
+    def pool(self, authors: Authors, posts: Sequence[AuthorPost], now: float = 0.0) -> Output:
+        self._pipeline.detector = self.detector
+        output = pool(self._pipeline, authors, posts, now)
+        self.metrics.observe_pooling(output)
         return output

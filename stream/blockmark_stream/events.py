@@ -1,5 +1,6 @@
 """Input records: what an event is, and how one is read from a user's own field names."""
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -36,6 +37,7 @@ class Event(msgspec.Struct, gc=False):
     """When its source received it, in seconds."""
     offset: int = -1
     """Its place in a log that may be replayed."""
+    author: str | None = None
 
 
 class Rejection(msgspec.Struct, gc=False):
@@ -83,8 +85,14 @@ class Fields:
             passed = self._passed(record) if self.passed else ()
             text = record.get(self.text)
             if type(text) is str and _CONTROLS.isdisjoint(record):  # nearly every post
-                return Event(stream_id or origin, text, origin, passed)
-            return self._full_event(record, stream_id, origin, passed)
+                event = Event(stream_id or origin, text, origin, passed)
+            else:
+                event = self._full_event(record, stream_id, origin, passed)
+            if self.author in record or "." in self.author:
+                # Many platforms have an object under this name. Their posts are scored, and not pooled.
+                with contextlib.suppress(InputError):
+                    event.author = read_id(lookup(record, self.author), self.author)
+            return event
         except InputError as error:
             return Rejection(error.code, error.message, origin, stream_id)
 

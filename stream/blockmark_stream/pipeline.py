@@ -4,13 +4,13 @@ Its output depends on the order of the events, and not on how they were batched.
 """
 
 import logging
-import math
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from blockmark import ConfigError, Detector, InputError, Result
+from blockmark_stream.authors import POOLED_CHARACTERS, AuthorPost, pooled_part
 from blockmark_stream.events import Batch, Event, Rejection
 from blockmark_stream.ordering import Piece, checksum
 from blockmark_stream.streams import Streams, StreamState
@@ -23,12 +23,14 @@ _log = logging.getLogger(__name__)
 class Limits:
     idle_timeout: float = 300.0
     remember_closed: float = 900.0
+    remember_authors: float = 7 * 86_400.0
     max_open: int = 100_000
     max_closed: int = 200_000
+    max_authors: int = 100_000
 
     def __post_init__(self) -> None:
-        if not (self.idle_timeout > 0 and self.remember_closed > 0):
-            raise ConfigError("idle-timeout and remember-closed must be above 0 seconds")
+        if not (self.idle_timeout > 0 and self.remember_closed > 0 and self.remember_authors > 0):
+            raise ConfigError("idle-timeout, remember-closed and remember-authors must be above 0 seconds")
 
 
 class Source(NamedTuple):
@@ -49,6 +51,8 @@ class Output:
     """The streams whose state is to be stored or removed."""
     sources: dict[str, Source] = field(default_factory=dict)
     """By `update_id`, for the watermarked updates."""
+    posts: list[AuthorPost] = field(default_factory=list)
+    """For `pooling.pool`, wherever their authors' states are."""
 
 
 class Pipeline:
@@ -63,10 +67,6 @@ class Pipeline:
         step.apply(batch)
         step.advance_clock(now)
         return step.output
-
-    def close_all(self, streams: Streams) -> Output:
-        """For the end of the input."""
-        return self.step(streams, [], math.inf)
 
 
 class _Step:
@@ -135,6 +135,8 @@ class _Step:
             text = event.content if isinstance(event.content, str) else ""
             self.output.sources[update.update_id] = Source(text, event.offset, event.offset)
             self._alert(update, content)
+        if event.author and event.content and self._detector.pools:
+            self.output.posts.append(AuthorPost(event.author, pooled_part(event.content)))
         if event.revision and (state := self._streams.get(event.id)) and event.revision > state.revision:
             self._store(event.id, StreamState(revision=event.revision, offset=max(event.offset, state.offset)))
 
@@ -162,6 +164,7 @@ class _Step:
         state.progress.expect(event.content)
         state.order.add(seq, piece)
         state.offset = event.offset
+        state.author = state.author or (event.author if self._detector.pools else None)
         if len(state.passed) == len(event.passed):
             state.passed = tuple(old or new for old, new in zip(state.passed, event.passed, strict=True))
         else:
@@ -177,6 +180,8 @@ class _Step:
             state.checksum = checksum(piece.content, state.checksum)
             if state.opening is None:
                 state.opening = state.checksum
+            if state.author and piece.content and len(state.head) < POOLED_CHARACTERS:
+                state.head = pooled_part(state.head + piece.content if state.head else piece.content)  # type: ignore[operator]
             results = self._detector.advance(progress, piece.content, final=piece.final)
             self._report(stream_id, state, results, incomplete=order.missing > 0)
             if piece.final:
@@ -185,7 +190,9 @@ class _Step:
             self._report(stream_id, state, self._detector.advance(progress, "", final=True), incomplete=True)
             state.progress = None
         if state.progress is None:
-            state.passed = ()
+            if state.author and state.head:
+                self.output.posts.append(AuthorPost(state.author, state.head))
+            state.passed, state.author, state.head = (), None, ""
         self._store(stream_id, state)
 
     def _report(self, stream_id: str, state: StreamState, results: list[Result], *, incomplete: bool) -> None:

@@ -29,6 +29,9 @@ class StreamState(msgspec.Struct, array_like=True):
     erased: bool = False
     passed: tuple[bytes | None, ...] = ()
     first_offset: int = -1
+    author: str | None = None
+    head: str | list[int] = ""
+    """Its start, kept for its author's pool until it ends."""
 
 
 class _Head(msgspec.Struct, array_like=True):

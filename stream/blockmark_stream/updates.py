@@ -1,5 +1,6 @@
 """Output records: updates and alerts, with ids that are the same whenever they are made again."""
 
+import contextlib
 import hashlib
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,9 @@ from blockmark import ConfigError, Result
 from blockmark.result import Verdict
 
 encode = msgspec.json.Encoder().encode
+
+# What a record is about: a stream's id, or an author's name as bytes, so that the two can never be confused.
+Subject = str | bytes
 
 
 class Update(msgspec.Struct, gc=False):
@@ -37,12 +41,39 @@ class Update(msgspec.Struct, gc=False):
     update_seq: int
     update_id: str
 
+    @property
+    def subject(self) -> Subject:
+        return self.id
+
+
+class Pooled(Update, gc=False):
+    """An author's update. In JSON its `id` is named `author`."""
+
+    id: str = msgspec.field(name="author")
+    posts: int
+
+    @property
+    def subject(self) -> Subject:
+        return self.id.encode()
+
 
 class Erasure(msgspec.Struct, gc=False):
     """Stands among the updates for an id whose earlier results are to be erased."""
 
     id: str
     deleted: bool = True
+
+    @property
+    def subject(self) -> Subject:
+        return self.id
+
+
+class AuthorErasure(Erasure, gc=False):
+    id: str = msgspec.field(name="author")
+
+    @property
+    def subject(self) -> Subject:
+        return self.id.encode()
 
 
 class Alert(msgspec.Struct, gc=False):
@@ -62,7 +93,7 @@ class UpdateMaker:
 
     def __init__(self, passed: Sequence[str] = ()) -> None:
         for name in passed:
-            if name in (*Update.__struct_fields__, "alert_id", "deleted") or passed.count(name) > 1:
+            if name in (*Update.__struct_fields__, "alert_id", "deleted", "posts") or passed.count(name) > 1:
                 raise ConfigError(f"cannot pass the field {name!r}: updates already have one of that name")
         names = {f"passed_{number}": name for number, name in enumerate(passed)}
         self._kind: Any = Update
@@ -99,4 +130,18 @@ class UpdateMaker:
 
 
 def finals_of(updates: Sequence[Update | Erasure]) -> list[Update]:
-    return [update for update in updates if isinstance(update, Update) and update.final]
+    """The final results of streams and posts, without those of authors."""
+    return [update for update in updates if isinstance(update, Update) and update.final and type(update) is not Pooled]
+
+
+_DECODERS: list[Any] = [msgspec.json.Decoder(kind) for kind in (Update, Pooled, Erasure, AuthorErasure)]
+
+
+def decode_update(data: bytes) -> Update | Erasure:
+    """Raises ValueError for anything that is not a record of the updates topic, or an alert."""
+    for decoder in _DECODERS:
+        with contextlib.suppress(msgspec.ValidationError):
+            record: Update | Erasure = decoder.decode(data)
+            if isinstance(record, Update) or b'"deleted"' in data:
+                return record
+    raise ValueError("not an update")

@@ -70,7 +70,8 @@ def test_a_platforms_topic_with_read_access_only(deployment, kafka, certificates
     refused = deployment.processor(*options, env=SECRET)
     assert refused.process.wait(60) == 2
     needed = [line.split()[0] for line in refused.log.splitlines() if line.startswith("  ")]
-    assert needed == [deployment.broker.topic(n) for n in ("updates", "alerts", "rejected", f"state.{group}.{topic}")]
+    changelogs = [f"state.{group}.{source}" for source in (topic, deployment.broker.topic("authors"))]
+    assert needed == [deployment.broker.topic(n) for n in ("authors", "updates", "alerts", "rejected", *changelogs)]
     assert "3 partitions and cleanup.policy=compact" in refused.log
 
     create(*needed)

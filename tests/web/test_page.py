@@ -7,7 +7,9 @@ import threading
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from blockmark import Keyring
 from tests.conftest import human_text, marked_text, pieces, require
+from tests.test_weave import as_text, weave_key, woven
 
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
 
@@ -87,3 +89,14 @@ def test_another_sites_page_can_neither_post_nor_read(page, serve):
         finally:
             other.shutdown()
     assert api.stream("forged") is None
+
+
+def test_a_flagged_author_is_shown(page, serve, tmp_path):
+    api, weave = serve(), weave_key()
+    Keyring([weave]).save(tmp_path / "keys.json")
+    api.service.wait_for("reloaded")
+    api.post([{"author": MARKUP, "text": as_text(woven(weave, 41, 14, seed=seed))} for seed in range(10)])
+    page.goto(api.address)
+    page.locator("#alerts button", has_text=f"Author {MARKUP}").click()
+    expect(page.locator("#detail-reason")).to_contain_text("in 10 posts. The id is 41")
+    expect(page.locator("#curve circle")).to_have_count(10)

@@ -23,12 +23,13 @@ from aiokafka import TopicPartition
 from aiokafka.errors import KafkaError
 from aiokafka.structs import OffsetAndMetadata
 
+from blockmark_stream.authors import Authors
 from blockmark_stream.broker.app import App, Records
 from blockmark_stream.broker.connection import Broker
-from blockmark_stream.broker.records import INDEX_BITS, SOURCE_HEADER, read_records
+from blockmark_stream.broker.records import INDEX_BITS, SOURCE_HEADER, read_posts, read_records
 from blockmark_stream.broker.topics import changelog_of
 from blockmark_stream.engine import Engine
-from blockmark_stream.events import Batch, Fields
+from blockmark_stream.events import Fields
 from blockmark_stream.pipeline import Output
 from blockmark_stream.streams import Streams
 from blockmark_stream.updates import Update, encode
@@ -44,7 +45,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass
 class Partition:
-    streams: Streams
+    streams: Streams | Authors
     changelog: TopicPartition
     next_offset: int
     committed: OffsetAndMetadata
@@ -139,7 +140,7 @@ class Processor:
             partition = partitions[tp]
             # Faust seeks back to the committed offsets when it sees fit.
             if fresh := [record for record in records if record.offset >= partition.next_offset]:
-                await self._step(tp, partition, read_records(fresh, self._fields))
+                await self._step(tp, partition, fresh)
                 partition.next_offset = fresh[-1].offset + 1
         if time.monotonic() - self._last_checkpoint > CHECKPOINT_SECONDS and self._housekeeping.done():
             self._housekeeping.result()
@@ -147,8 +148,11 @@ class Processor:
             # In the background, so that updates do not wait for it.
             self._housekeeping = asyncio.ensure_future(self._keep_house(partitions, self._checkpoint(partitions)))
 
-    async def _step(self, tp: TopicPartition, partition: Partition, batch: Batch, now: float = 0.0) -> None:
-        output = self._engine.step(partition.streams, batch, now)
+    async def _step(self, tp: TopicPartition, partition: Partition, records: list[Any], now: float = 0.0) -> None:
+        if isinstance(partition.streams, Authors):
+            output = self._engine.pool(partition.streams, read_posts(records), now)
+        else:
+            output = self._engine.step(partition.streams, read_records(records, self._fields), now)
         partition.unsaved |= output.changed
         partition.heard = time.monotonic()
         await self._publish(tp, output)
@@ -157,9 +161,11 @@ class Processor:
         send, topic, sent = self.app.sender.send, self._broker.topic, self._unconfirmed
         updates = topic("updates")
         for update in output.updates:
-            source = output.sources.get(update.update_id) if output.sources and type(update) is Update else None
+            source = output.sources.get(update.update_id) if output.sources and isinstance(update, Update) else None
             headers = [(SOURCE_HEADER, encode((*tp, source.first_offset, source.last_offset)))] if source else None
             sent.append(await send(updates, encode(update), update.id.encode(), headers=headers))
+        for post in output.posts:
+            sent.append(await send(topic("authors"), encode(post), post.author.encode()))
         for alert in output.alerts:
             sent.append(await send(topic("alerts"), alert.to_json(), alert.update.id.encode()))
         for rejection in output.rejections:
@@ -184,7 +190,12 @@ class Processor:
         await checkpoint
         with contextlib.suppress(KafkaError, TimeoutError):
             await self.app.ask(lambda consumer: asyncio.wait_for(survey(consumer), _SURVEY_SECONDS))
-        self._engine.metrics.set_partitions({tp: (part.lag, len(part.streams.open)) for tp, part in partitions.items()})
+        self._engine.metrics.set_partitions(
+            {
+                tp: (part.lag, len(part.streams.open) if isinstance(part.streams, Streams) else 0)
+                for tp, part in partitions.items()
+            }
+        )
 
     def _checkpoint(self, partitions: dict[TopicPartition, Partition]) -> Awaitable[None]:
         """Fixes the moment now. The result stores it."""
@@ -257,7 +268,7 @@ class Processor:
             streams.resume(_clock_of(progress), ends[tp] << INDEX_BITS)
             partitions[tp] = Partition(streams, changelogs[tp], progress.offset, progress)
         self.partitions = partitions
-        _log.info("processing %d partitions", len(partitions))
+        _log.info("processing %d partitions", sum(isinstance(part.streams, Streams) for part in partitions.values()))
 
     async def _position(
         self, sources: list[TopicPartition], starts: dict[Any, int], ends: dict[Any, int]

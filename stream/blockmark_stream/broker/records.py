@@ -1,6 +1,7 @@
 """Turns Kafka records into events, and events into records."""
 
 import codecs
+import contextlib
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import msgspec
 
 from blockmark import InputError
+from blockmark_stream.authors import AuthorPost
 from blockmark_stream.events import MAX_ID_LENGTH, Batch, Event, Fields, Rejection
 
 # An event's place in the log is its record's offset, then its own place in the record.
@@ -27,6 +29,7 @@ _FORMATS = {
     b"<": "XML",
 }
 _SCHEMA_HEADER = 5
+_decode_post = msgspec.json.Decoder(AuthorPost).decode
 
 
 def origin_of(record: Any) -> str:
@@ -63,6 +66,17 @@ def read_records(records: Iterable[Any], fields: Fields) -> Batch:
                     item = Rejection("wrong_key", message, item.origin, item.id)
             batch.append(item)
     return batch
+
+
+def read_posts(records: Iterable[Any]) -> list[AuthorPost]:
+    """Only processors write the authors topic. Anything else on it is passed over."""
+    posts = []
+    for record in records:
+        with contextlib.suppress(ValueError, TypeError):
+            post = _decode_post(record.value)
+            post.time, post.offset = record.timestamp / 1000, record.offset << INDEX_BITS
+            posts.append(post)
+    return posts
 
 
 def _items(record: Any, fields: Fields) -> Batch:

@@ -7,18 +7,20 @@ from typing import Any
 import faust
 from faust.stores.memory import Store
 
+from blockmark_stream.authors import Authors
 from blockmark_stream.streams import Streams
 
 
 class StreamStore(Store):
-    """Maps a partition to its streams: what the changelog holds, and what has happened since.
+    """Maps a partition to its streams or authors: what the changelog holds, and what has happened since.
 
     Writes reach the changelog through the processor's checkpoint.
     """
 
     def __init__(self, *arguments: Any, **settings: Any) -> None:
         super().__init__(*arguments, **settings)
-        self.data: defaultdict[int, Streams] = defaultdict(Streams)
+        kind = Authors if self.table.name == self.app.broker.topic("authors") else Streams
+        self.data: defaultdict[int, Streams | Authors] = defaultdict(kind)
         self._offsets: dict[int, int] = {}
 
     def apply_changelog_batch(self, batch: Iterable[Any], to_key: object, to_value: object) -> None:

@@ -21,6 +21,7 @@ _INPUT = {"max.message.bytes": MAX_MESSAGE_BYTES, "message.timestamp.type": "Log
 _SETTINGS: dict[str, Mapping[str, object]] = {
     "events": _INPUT,
     "prompts": _INPUT,
+    "authors": _INPUT | {"retention.ms": _DAY},
     "updates": {"retention.ms": 7 * _DAY},
     "alerts": {"retention.ms": 90 * _DAY},
     "rejected": {"retention.ms": 14 * _DAY},

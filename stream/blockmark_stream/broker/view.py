@@ -11,12 +11,13 @@ import msgspec
 from aiokafka.errors import KafkaError
 
 from blockmark import InputError
+from blockmark_stream.authors import AuthorPost
 from blockmark_stream.broker.connection import Broker
 from blockmark_stream.broker.processor import Processor
 from blockmark_stream.broker.records import INDEX_BITS, SOURCE_HEADER, pack, read_records
 from blockmark_stream.engine import Engine
 from blockmark_stream.events import Event, Fields, Rejection, decode_record, elements
-from blockmark_stream.updates import Erasure, Update, encode
+from blockmark_stream.updates import Erasure, Update, decode_update, encode, finals_of
 from blockmark_stream.web.backend import Backend, Receipt, joined
 from blockmark_stream.web.guard import RefusalError
 from blockmark_stream.web.store import Store
@@ -26,12 +27,9 @@ _TEXT_SECONDS = 3
 # An update takes about this much of the store, which bounds how far back it is worth reading.
 _ROW_BYTES = 600
 
-_decode_update = msgspec.json.Decoder(Update).decode
-
 
 class _AlertHead(msgspec.Struct):
     alert_id: str
-    id: str
 
 
 class BrokerBackend(Backend):
@@ -74,6 +72,10 @@ class BrokerBackend(Backend):
             records += [(events, None, key, number) for number in await self._sender().partitions_for(events)]
         await self._send(records)
         await self.call(self.store.erase, stream_id)
+
+    async def delete_author(self, author: str) -> None:
+        await self._send([(self._broker.topic("authors"), encode(AuthorPost(author, None)), author.encode())])
+        await self.call(self.store.erase, author.encode())
 
     def _sender(self) -> Any:
         if not self._processor.app.producer.started:
@@ -121,23 +123,20 @@ class BrokerBackend(Backend):
                     (self._store_alert if record.topic == self._broker.topic("alerts") else self._store_update)(record)
 
     def _store_update(self, record: Any) -> None:
-        when = record.timestamp / 1000
-        try:
-            update = _decode_update(record.value)
-        except msgspec.ValidationError:
-            stream_id = msgspec.json.decode(record.value, type=Erasure).id
-            self.store.erase(stream_id)
-        else:
-            stream_id = update.id
-            self.traffic.add([update] * update.final, when)
+        update, when = decode_update(record.value), record.timestamp / 1000
+        if isinstance(update, Erasure):
+            self.store.erase(update.subject)
+        self.traffic.add(finals_of([update]), when)
         source = next((value.decode() for name, value in record.headers if name == SOURCE_HEADER), None)
-        self.store.add_updates([(stream_id, when, record.value, source)])
+        self.store.add_updates([(update.subject, when, record.value, source)])
 
     def _store_alert(self, record: Any) -> None:
-        alert, when = msgspec.json.decode(record.value, type=_AlertHead), record.timestamp / 1000
+        subject, when = decode_update(record.value).subject, record.timestamp / 1000
         # The two topics are read in no fixed order, so the alert's erasure may have been here first.
-        if not self.store.erased_since(alert.id, when):
-            self.store.add_alert(alert.id, when, record.value, alert.alert_id)
+        if not self.store.erased_since(subject, when):
+            self.store.add_alert(
+                subject, when, record.value, msgspec.json.decode(record.value, type=_AlertHead).alert_id
+            )
 
     async def _text_of(self, update: Update, source: str | None) -> str | None:
         """Reads the events again, so that no copy of the text is kept here."""

@@ -190,16 +190,17 @@ def _on_terminal() -> Callable[[list[bytes]], None]:
 
     from blockmark.detector import DEFAULT_ALPHA
     from blockmark_stream.cli.view import progress_line
-    from blockmark_stream.updates import Update
+    from blockmark_stream.updates import Update, decode_update
 
     console = Console(highlight=False, markup=False, emoji=False)
 
     def show(values: list[bytes]) -> None:
         for value in values:
-            try:
-                console.print(progress_line(msgspec.json.decode(value, type=Update), DEFAULT_ALPHA))
-            except (ValueError, RecursionError):
-                console.print(printable(_one_line(value).decode(errors="replace")))
+            with contextlib.suppress(ValueError, RecursionError):
+                if isinstance(update := decode_update(value), Update):
+                    console.print(progress_line(update, DEFAULT_ALPHA))
+                    continue
+            console.print(printable(_one_line(value).decode(errors="replace")))
 
     return show
 

@@ -107,6 +107,7 @@ limits = bundle(
     "limits",
     Limits,
     option("--idle-timeout", default=Limits.idle_timeout, help="Seconds of silence that close a stream."),
+    option("--remember-authors", default=Limits.remember_authors, help="Seconds of silence that end an author's pool."),
     option("--remember-closed", default=Limits.remember_closed, help="Seconds that a closed id is remembered."),
 )
 

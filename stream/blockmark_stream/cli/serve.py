@@ -76,7 +76,7 @@ def serve(
         supervise(functools.partial(service.run_alone, state), lambda: None)
     from blockmark_stream.broker.topics import check_group, ensure_topics
 
-    topics = list(dict.fromkeys(sources)) or [broker.topic("events")]
+    topics = list(dict.fromkeys([*(sources or [broker.topic("events")]), broker.topic("authors")]))
 
     def prepare_topics() -> None:
         ensure_topics(broker, ["updates", "alerts", "rejected"], partitions=partitions, sources=topics, group=group)

@@ -9,11 +9,15 @@ from rich.text import Text
 
 from blockmark import Detector
 from blockmark_stream.cli.output import printable
-from blockmark_stream.updates import Update
+from blockmark_stream.updates import Pooled, Update
 
 _STYLES = {"watermarked": "bold red", "not_detected": "green", "too_short": "yellow", "pending": "cyan"}
 _BAR = 20
 _EXCERPT = 240
+
+
+def _name_of(update: Update) -> str:
+    return printable(f"author {update.id} ({update.posts} posts)" if isinstance(update, Pooled) else update.id)
 
 
 def verdict_of(update: Update) -> Text:
@@ -35,7 +39,7 @@ def confidence_of(update: Update, alpha: float) -> Text:
 
 
 def progress_line(update: Update, alpha: float) -> Text:
-    name = Text(f"{printable(update.id):<12}")
+    name = Text(f"{_name_of(update):<12}")
     parts = (name, verdict_of(update), confidence_of(update, alpha), blocks_of(update))
     return Text(" ").join(parts)
 
@@ -51,7 +55,8 @@ class ResultView:
         if not update.final:
             self._console.print(progress_line(update, self._detector.alpha))
             return
-        self._verdicts[update.verdict] += 1
+        if not isinstance(update, Pooled):
+            self._verdicts[update.verdict] += 1
         lines = [Text(self._reason(update))]
         if update.missing_pieces:
             lines.append(Text(f"Incomplete: {update.missing_pieces} of its pieces never arrived.", "yellow"))
@@ -63,7 +68,7 @@ class ResultView:
             lines.append(Text("Marked spans: " + ", ".join(f"{start}-{end}" for start, end in update.spans)))
             if text:
                 lines.append(_excerpt(text, update.spans))
-        heading = Text.assemble((printable(update.id), "bold"), "  ", verdict_of(update))
+        heading = Text.assemble((_name_of(update), "bold"), "  ", verdict_of(update))
         self._console.print(heading, Padding(Text("\n").join(lines), (0, 0, 1, 2), expand=False))
 
     def finish(self) -> None:

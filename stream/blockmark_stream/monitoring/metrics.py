@@ -95,6 +95,8 @@ class ProcessorMetrics(_Metrics):
         self._matched = Counter("blocks_matched", "Those that match their designated codeword.", **own)
         self._alerts = Counter("alerts", "Streams and posts that crossed the threshold.", ["key"], **own)
         self._distinct = Counter("distinct_marked_texts", "The same, without copies.", ["key"], **own)
+        self._pooled = Counter("pooled_posts", "Posts added to their authors' evidence.", **own)
+        self._author_alerts = Counter("author_alerts", "Authors who crossed the threshold.", ["key"], **own)
         ratios = Histogram("match_ratio", "Of finished texts with a block.", ["verdict"], buckets=_RATIOS, **own)
         self._ratios = {verdict: ratios.labels(verdict) for verdict in ("watermarked", "not_detected", "too_short")}
         self._tokens = Histogram("tokens_to_detection", "Tokens seen at the alert.", buckets=_TOKENS, **own)
@@ -116,6 +118,7 @@ class ProcessorMetrics(_Metrics):
         self._verdicts.labels(key_id, "watermarked")
         self._alerts.labels(key_id)
         self._distinct.labels(key_id)
+        self._author_alerts.labels(key_id)
 
     def set_partitions(self, partitions: Mapping[Any, tuple[int, int]]) -> None:
         """The lag and the open streams of each (topic, partition) that is ours."""
@@ -139,6 +142,13 @@ class ProcessorMetrics(_Metrics):
             self._tokens.observe(alert.update.tokens)
         for rejection in output.rejections:
             self.rejections.labels(rejection.code).inc()
+
+    def observe_pooling(self, output: Output) -> None:
+        self._pooled.inc(sum(isinstance(update, Update) and not update.final for update in output.updates))
+        for alert in output.alerts:
+            self._author_alerts.labels(alert.update.key_id).inc()
+            # An author's posts count as one text, so that a wave of short posts is a surge too.
+            self._distinct.labels(alert.update.key_id).inc(self._texts.is_new(alert.update))
 
     def _observe_finals(self, finals: list[Update]) -> None:
         for (key_id, verdict), count in collections.Counter(

@@ -3,7 +3,6 @@
 import abc
 import asyncio
 import concurrent.futures
-import contextlib
 import logging
 import sqlite3
 import time
@@ -14,7 +13,7 @@ import msgspec
 
 from blockmark_stream.engine import Engine
 from blockmark_stream.events import Fields, Rejection
-from blockmark_stream.updates import Update
+from blockmark_stream.updates import Subject, Update, decode_update
 from blockmark_stream.web.store import Store
 from blockmark_stream.web.traffic import Bucket, Traffic
 
@@ -22,7 +21,6 @@ from blockmark_stream.web.traffic import Bucket, Traffic
 MAX_SHOWN_TEXT = 200_000
 _LISTED = 12
 
-_decode_update = msgspec.json.Decoder(Update).decode
 _log = logging.getLogger(__name__)
 
 P = ParamSpec("P")
@@ -73,6 +71,9 @@ class Backend(abc.ABC):
     async def delete(self, stream_id: str) -> None: ...
 
     @abc.abstractmethod
+    async def delete_author(self, author: str) -> None: ...
+
+    @abc.abstractmethod
     async def _text_of(self, update: Update, source: str | None) -> str | None: ...
 
     @abc.abstractmethod
@@ -99,13 +100,12 @@ class Backend(abc.ABC):
         self.changed.set()
         self.changed = asyncio.Event()
 
-    async def stream(self, stream_id: str) -> dict[str, Any] | None:
-        """A stream's latest update, with its `history` and, if it is flagged, its `text`."""
+    async def latest(self, subject: Subject) -> dict[str, Any] | None:
+        """A stream's or author's latest update, with its `history` and, if it is flagged, its `text`."""
         history: dict[str, Update] = {}
         latest, body, source = None, b"", None
-        for row in await self.call(self.store.updates_of, stream_id):
-            with contextlib.suppress(msgspec.ValidationError):  # an erasure
-                update = _decode_update(row[0])
+        for row in await self.call(self.store.updates_of, subject):
+            if isinstance(update := decode_update(row[0]), Update):
                 if latest and (update.revision < latest.revision or update.update_id in history):
                     continue
                 if latest and (update.revision > latest.revision or latest.final):
@@ -114,12 +114,12 @@ class Backend(abc.ABC):
                 body, source = row
         if latest is None:
             return None
-        text = await self._text_of(latest, source) if latest.verdict == "watermarked" else None
+        text = await self._text_of(latest, source) if latest.spans else None
         points = [Point(update.tokens, update.p_value) for update in history.values()]
         return {**msgspec.json.decode(body), "history": points, "text": text}
 
     def summary(self) -> Summary:
-        streams: dict[str, Listed] = {}
+        streams: dict[Subject, Listed] = {}
         for stream_id, when, body in self.store.newest("updates", 20 * _LISTED):
             streams.setdefault(stream_id, Listed(when, msgspec.Raw(body)))
         shown = [listed for listed in streams.values() if b'"verdict"' in bytes(listed.update)][:_LISTED]

@@ -2,10 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import msgspec
 
+from blockmark_stream.authors import AuthorPost, Authors
 from blockmark_stream.engine import Engine
 from blockmark_stream.events import MAX_REVISION, Batch, Event, Fields
 from blockmark_stream.pipeline import Output
@@ -18,8 +19,7 @@ from blockmark_stream.web.store import Store, UpdateRow
 class LocalBackend(Backend):
     def __init__(self, engine: Engine, fields: Fields, store: Store) -> None:
         super().__init__(engine, fields, store)
-        self._streams: Streams | None = self._restore()
-        engine.metrics.open_streams.set_function(lambda: len(self._streams.open) if self._streams else 0)
+        self._states: tuple[Streams, Authors] | None = self._restore()
 
     @property
     def ready(self) -> bool:
@@ -34,6 +34,9 @@ class LocalBackend(Backend):
     async def delete(self, stream_id: str) -> None:
         await self.apply([Event(stream_id, "", "http", deleted=True)])
 
+    async def delete_author(self, author: str) -> None:
+        await self._step(list, [AuthorPost(author, None)])
+
     async def _work(self) -> None:
         await asyncio.sleep(1)
         if self.ready:
@@ -44,36 +47,46 @@ class LocalBackend(Backend):
             return source or None
         return await self.call(lambda: joined(self.store.pieces_of(update.id, update.revision)))
 
-    async def _step(self, read: Callable[[], Batch]) -> tuple[Receipt, Output]:
+    async def _step(self, read: Callable[[], Batch], posts: Sequence[AuthorPost] = ()) -> tuple[Receipt, Output]:
         now = time.time()
-        receipt, output = await self.call(lambda: self._apply(read(), now))
+        receipt, output = await self.call(lambda: self._apply(read(), posts, now))
         if output.updates:
             self.announce()
         return receipt, output
 
-    def _restore(self) -> Streams:
-        streams = Streams()
-        for stream_id, state in self.store.states():
-            streams.restore(stream_id, state)
+    def _restore(self) -> tuple[Streams, Authors]:
+        streams, authors = Streams(), Authors()
+        for subject, state in self.store.states():
+            if isinstance(subject, str):
+                streams.restore(subject, state)
+            else:
+                authors.restore(subject.decode(), state)
         streams.resume(time.time())
-        return streams
+        authors.resume(streams.clock)
+        return streams, authors
 
-    def _apply(self, batch: Batch, now: float) -> tuple[Receipt, Output]:
+    def _apply(self, batch: Batch, posts: Sequence[AuthorPost], now: float) -> tuple[Receipt, Output]:
         # If this step is not stored, memory is ahead of the file and must be read from it again.
-        streams, self._streams = self._restore() if self._streams is None else self._streams, None
+        (streams, authors), self._states = self._states or self._restore(), None
         if first := next((item for item in batch if isinstance(item, Event)), None):
             first.time = now
         opening = {e.id for e in batch if type(e) is Event and e.seq is not None and e.id not in streams}
         output = self.engine.step(streams, batch, now)
+        pooled = self.engine.pool(authors, [*posts, *output.posts], now)
+        output.updates += pooled.updates
+        output.alerts += pooled.alerts
         with self.store.transaction():
             for stream_id in opening & output.changed:  # the id may have been a flagged stream's, long ago
                 self.store.drop_pieces(stream_id, below_revision=MAX_REVISION)
             bodies, erased = self._store_updates(output, now)
             for stream_id in output.changed:
                 self.store.put_state(stream_id, streams.stored(stream_id))
+            for author in pooled.changed:
+                self.store.put_state(author.encode(), authors.stored(author))
             if output.changed:
                 self._store_pieces(batch, output, streams, now)
-        self._streams = streams
+        self._states = streams, authors
+        self.engine.metrics.open_streams.set(len(streams.open))
         if erased:
             self.store.scrub()
         self.traffic.add(finals_of(output.updates), now)
@@ -87,17 +100,17 @@ class LocalBackend(Backend):
             text = None
             if isinstance(update, Erasure):
                 self.store.add_updates(rows)
-                self.store.erase(update.id)
+                self.store.erase(update.subject)
                 rows = []
-                erased.add(update.id)
+                erased.add(update.subject)
             elif update.key_id:
-                text = output.sources[update.update_id].text
-                erased.discard(update.id)
-            rows.append((update.id, now, body, text and text[:MAX_SHOWN_TEXT]))
+                text = source.text if (source := output.sources.get(update.update_id)) else None
+                erased.discard(update.subject)
+            rows.append((update.subject, now, body, text and text[:MAX_SHOWN_TEXT]))
         self.store.add_updates(rows)
         for alert in output.alerts:
-            if alert.update.id not in erased:
-                self.store.add_alert(alert.update.id, now, alert.to_json(), alert.alert_id)
+            if alert.update.subject not in erased:
+                self.store.add_alert(alert.update.subject, now, alert.to_json(), alert.alert_id)
         return bodies, any(isinstance(update, Erasure) for update in output.updates)
 
     def _store_pieces(self, batch: Batch, output: Output, streams: Streams, now: float) -> None:

@@ -7,7 +7,7 @@ import msgspec
 
 from blockmark import Result
 from blockmark_stream.events import MAX_ID_LENGTH, MAX_REVISION, MAX_SEQ, Rejection
-from blockmark_stream.updates import Update
+from blockmark_stream.updates import Pooled, Update
 from blockmark_stream.web.backend import Point, Receipt, Summary
 
 
@@ -30,11 +30,13 @@ def _operation(summary: str, responses: dict[str, Any], body: object = None, **m
 
 
 def _schemas() -> dict[str, Any]:
-    types = (Update, Result, Rejection, Receipt, Point, Summary)
+    types = (Update, Pooled, Result, Rejection, Receipt, Point, Summary)
     schemas = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")[1]
     string, boolean = {"type": "string"}, {"type": "boolean"}
     history = {"type": "array", "items": _named("Point")}
-    schemas["Receipt"]["properties"]["updates"]["items"] = {"anyOf": [_named("Update"), _object(deleted=boolean)]}
+    schemas["Receipt"]["properties"]["updates"]["items"] = {
+        "anyOf": [_named("Update"), _named("Pooled"), _object(deleted=boolean)]
+    }
     return schemas | {
         "Event": _object(
             id={"type": ["string", "integer"], "maxLength": MAX_ID_LENGTH},
@@ -47,6 +49,7 @@ def _schemas() -> dict[str, Any]:
             deleted=boolean,
         ),
         "Stream": {"allOf": [_named("Update"), _object(history=history, text={"type": ["string", "null"]})]},
+        "Author": {"allOf": [_named("Pooled"), _object(history=history)]},
         "Checked": {"allOf": [_named("Result"), _object(history=history)]},
         "Refusal": _object(code=string, message=string),
     }
@@ -75,7 +78,7 @@ def describe() -> dict[str, Any]:
         },
         "/v1/authors/{author}": {
             "parameters": by("author"),
-            "get": _operation("An author's pooled evidence", {"404": _json("None is pooled", _named("Refusal"))}),
+            "get": _operation("An author's pooled evidence", {"200": _json("The author", _named("Author"))}),
             "delete": _operation("Erase an author's pooled evidence", erased),
         },
         "/v1/updates": text("Updates as server-sent events; Last-Event-ID resumes", "text/event-stream"),

@@ -93,7 +93,7 @@ class Routes:
         return json_response(await self._backend.call(_score_by_block, self._backend.engine.detector, batch[0]))
 
     async def _get_stream(self, request: web.Request) -> web.Response:
-        found = await self._backend.stream(request.match_info["id"])
+        found = await self._backend.latest(request.match_info["id"])
         if found is None:
             raise RefusalError(404, "not_found", "no update is held for this id; the first comes after 31 tokens")
         return json_response(found)
@@ -103,10 +103,15 @@ class Routes:
             await self._backend.delete(request.match_info["id"])
         return web.Response(status=204)
 
-    async def _get_author(self, _: web.Request) -> web.Response:
-        raise RefusalError(404, "not_found", "nothing is held for this author: evidence is not pooled by author")
+    async def _get_author(self, request: web.Request) -> web.Response:
+        found = await self._backend.latest(request.match_info["author"].encode())
+        if found is None:
+            raise RefusalError(404, "not_found", "nothing is held for this author; only weave keys pool evidence")
+        return json_response(found)
 
-    async def _delete_author(self, _: web.Request) -> web.Response:
+    async def _delete_author(self, request: web.Request) -> web.Response:
+        with _storage_errors():
+            await self._backend.delete_author(request.match_info["author"])
         return web.Response(status=204)
 
     async def _summary(self, _: web.Request) -> web.Response:

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from blockmark import ConfigError
-from blockmark_stream.updates import Erasure, encode
+from blockmark_stream.updates import AuthorErasure, Erasure, Subject, encode
 
 STORE_FORMAT = 1
+# An `id` is a Subject: SQLite keeps bytes in a TEXT column as bytes.
 _SCHEMA = f"""
 CREATE TABLE updates (n INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL, time REAL, body BLOB, source TEXT);
 CREATE INDEX updates_by_id ON updates (id);
@@ -27,7 +28,7 @@ _EXPIRING = ("updates", "alerts", "pieces")
 _HISTORY_ROWS = 2000
 
 # An update's id, time, JSON and source: a whole post's text, or where its events are in Kafka.
-UpdateRow = tuple[str, float, bytes, str | None]
+UpdateRow = tuple[Subject, float, bytes, str | None]
 
 
 @dataclass(frozen=True)
@@ -78,8 +79,8 @@ class Store:
     def add_updates(self, rows: Iterable[UpdateRow]) -> None:
         self._db.executemany("INSERT INTO updates (id, time, body, source) VALUES (?, ?, ?, ?)", rows)
 
-    def add_alert(self, stream_id: str, when: float, body: bytes, alert_id: str) -> None:
-        self._db.execute("INSERT OR IGNORE INTO alerts VALUES (NULL, ?, ?, ?, ?)", (stream_id, when, body, alert_id))
+    def add_alert(self, subject: Subject, when: float, body: bytes, alert_id: str) -> None:
+        self._db.execute("INSERT OR IGNORE INTO alerts VALUES (NULL, ?, ?, ?, ?)", (subject, when, body, alert_id))
 
     def add_piece(self, stream_id: str, when: float, revision: int, seq: int, text: str) -> None:
         self._db.execute(
@@ -89,19 +90,20 @@ class Store:
     def drop_pieces(self, stream_id: str, *, below_revision: int) -> None:
         self._db.execute("DELETE FROM pieces WHERE id = ? AND revision < ?", (stream_id, below_revision))
 
-    def put_state(self, stream_id: str, state: bytes | None) -> None:
+    def put_state(self, subject: Subject, state: bytes | None) -> None:
         if state is None:
-            self._db.execute("DELETE FROM states WHERE id = ?", (stream_id,))
+            self._db.execute("DELETE FROM states WHERE id = ?", (subject,))
         else:
-            self._db.execute("INSERT OR REPLACE INTO states VALUES (?, ?)", (stream_id, state))
+            self._db.execute("INSERT OR REPLACE INTO states VALUES (?, ?)", (subject, state))
 
-    def erase(self, stream_id: str) -> None:
+    def erase(self, subject: Subject) -> None:
         for table in _EXPIRING:
-            self._db.execute(f"DELETE FROM {table} WHERE id = ?", (stream_id,))
+            self._db.execute(f"DELETE FROM {table} WHERE id = ?", (subject,))
 
-    def erased_since(self, stream_id: str, when: float) -> bool:
+    def erased_since(self, subject: Subject, when: float) -> bool:
         query = "SELECT 1 FROM updates WHERE id = ? AND time >= ? AND body = ? LIMIT 1"
-        return bool(self._number(query, stream_id, when, encode(Erasure(stream_id))))
+        erasure = Erasure(subject) if isinstance(subject, str) else AuthorErasure(subject.decode())
+        return bool(self._number(query, subject, when, encode(erasure)))
 
     def scrub(self) -> None:
         """Empties the write-ahead log, which still holds what was just deleted."""
@@ -125,12 +127,12 @@ class Store:
         pages = self._number("PRAGMA page_count") - self._number("PRAGMA freelist_count")
         return pages * self._number("PRAGMA page_size")
 
-    def states(self) -> list[tuple[str, bytes]]:
+    def states(self) -> list[tuple[Subject, bytes]]:
         return self._db.execute("SELECT id, state FROM states").fetchall()
 
-    def updates_of(self, stream_id: str) -> list[tuple[bytes, str | None]]:
+    def updates_of(self, subject: Subject) -> list[tuple[bytes, str | None]]:
         query = "SELECT body, source FROM updates WHERE id = ? ORDER BY n DESC LIMIT ?"
-        return self._db.execute(query, (stream_id, _HISTORY_ROWS)).fetchall()[::-1]
+        return self._db.execute(query, (subject, _HISTORY_ROWS)).fetchall()[::-1]
 
     def pieces_of(self, stream_id: str, revision: int) -> Iterator[str]:
         query = "SELECT text FROM pieces WHERE id = ? AND revision = ? ORDER BY seq"
@@ -144,6 +146,6 @@ class Store:
     def last_number(self) -> int:
         return self._number("SELECT seq FROM sqlite_sequence WHERE name = 'updates'")
 
-    def newest(self, table: str, limit: int) -> list[tuple[str, float, bytes]]:
+    def newest(self, table: str, limit: int) -> list[tuple[Subject, float, bytes]]:
         assert table in _EXPIRING
         return self._db.execute(f"SELECT id, time, body FROM {table} ORDER BY n DESC LIMIT ?", (limit,)).fetchall()

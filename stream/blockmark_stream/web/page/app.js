@@ -10,7 +10,12 @@ const sum = (items, read) => items.reduce((total, item) => total + read(item), 0
 let token = sessionStorage.getItem("token");
 let alpha = 1e-6;
 // Until the user chooses, the page follows the newest alert.
-let selection = { id: null, chosen: false, settled: false };
+let selection = { path: null, chosen: false, settled: false };
+
+// A stream has an id, and a pooled update an author.
+const pathOf = ({ id, author, posts }) =>
+  posts === undefined ? `v1/streams/${encodeURIComponent(id)}` : `v1/authors/${encodeURIComponent(author)}`;
+const nameOf = ({ id, author, posts }) => (posts === undefined ? id : `Author ${author}`);
 
 function element(tag, className, text) {
   return Object.assign(document.createElement(tag), { className, textContent: text ?? "" });
@@ -43,7 +48,7 @@ function showTraffic(buckets) {
 
 // Rows keep their place and their nodes, so that a click does not land on another stream.
 function showList(list, items, cellsOf) {
-  const wanted = new Map(items.map((item) => [item.update.alert_id ?? item.update.id, item]));
+  const wanted = new Map(items.map((item) => [item.update.alert_id ?? pathOf(item.update), item]));
   const rows = new Map([...list.children].map((row) => [row.dataset.key, row]));
   for (const [key, row] of rows) if (!wanted.has(key)) row.remove();
   for (const [key, item] of [...wanted].reverse()) {
@@ -52,14 +57,14 @@ function showList(list, items, cellsOf) {
       row = element("li", "");
       row.dataset.key = key;
       row.append(element("button", ""));
-      row.firstChild.addEventListener("click", () => select(item.update.id));
+      row.firstChild.addEventListener("click", () => select(item.update));
       list.prepend(row);
     }
     if (row.dataset.shown !== item.update.update_id) {
       row.dataset.shown = item.update.update_id;
-      row.firstChild.replaceChildren(element("span", "", item.update.id), ...cellsOf(item));
+      row.firstChild.replaceChildren(element("span", "", nameOf(item.update)), ...cellsOf(item));
     }
-    row.firstChild.setAttribute("aria-current", item.update.id === selection.id);
+    row.firstChild.setAttribute("aria-current", pathOf(item.update) === selection.path);
   }
 }
 
@@ -75,7 +80,8 @@ function alertCells({ update, time }) {
 }
 
 function reasonFor(result) {
-  const evidence = `p = ${result.p_value < 0.01 ? result.p_value.toExponential(1) : result.p_value} after ${result.tokens} tokens`;
+  const pooled = result.posts === undefined ? "" : ` in ${result.posts} posts`;
+  const evidence = `p = ${result.p_value < 0.01 ? result.p_value.toExponential(1) : result.p_value} after ${result.tokens} tokens${pooled}`;
   const payload = result.payload === null ? "The id is not certain" : `The id is ${result.payload}`;
   const reason = {
     watermarked: `Marked under key ${result.key_id}: ${evidence}. ${payload}.`,
@@ -108,22 +114,22 @@ function showDetail(name, result, problem) {
   curve(byId("curve"), result.history, alpha);
   byId("detail-blocks-note").textContent = `${result.blocks_matched} of ${result.blocks} blocks match`;
   byId("detail-blocks").replaceChildren(...[...result.block_map].map((bit) => element("span", bit === "1" ? "block marked" : "block")));
-  const absent = element("span", "note", result.spans.length ? `Marked: ${result.spans.map((span) => span.join("–")).join(", ")}` : "Only flagged text is shown.");
+  const absent = element("span", "note", result.spans.length ? `Marked: ${result.spans.map((span) => span.join("–")).join(", ")}` : "Text is shown only for a post that is flagged by itself.");
   byId("detail-text").replaceChildren(...(result.text ? highlighted(result.text, result.spans) : [absent]));
 }
 
 async function refreshDetail() {
   const asked = selection;
-  if (asked.id === null || asked.settled) return;
-  const result = await request(`v1/streams/${encodeURIComponent(asked.id)}`).catch((error) => error);
+  if (asked.path === null || asked.settled) return;
+  const result = await request(asked.path).catch((error) => error);
   if (asked !== selection) return;
-  if (result instanceof Error) return showDetail(asked.id, null, result.message);
-  asked.settled = result.final;
-  showDetail(asked.id, result);
+  if (result instanceof Error) return showDetail(asked.name, null, result.message);
+  asked.settled = result.final || (result.posts !== undefined && !asked.chosen);
+  showDetail(asked.name, result);
 }
 
-function select(id, chosen = true) {
-  selection = { id, chosen, settled: false };
+function select(update, chosen = true) {
+  selection = { path: update && pathOf(update), name: update && nameOf(update), chosen, settled: false };
   return refreshDetail();
 }
 
@@ -136,9 +142,9 @@ async function poll() {
     showTraffic(summary.traffic);
     showList(byId("streams"), summary.streams, streamCells);
     showList(byId("alerts"), summary.alerts, alertCells);
-    const newest = summary.alerts[0]?.update.id;
-    const free = !selection.chosen && (selection.id === null || selection.settled);
-    await (free && newest && newest !== selection.id ? select(newest, false) : refreshDetail());
+    const newest = summary.alerts[0]?.update;
+    const free = !selection.chosen && (selection.path === null || selection.settled);
+    await (free && newest && pathOf(newest) !== selection.path ? select(newest, false) : refreshDetail());
   } catch (error) {
     byId("status").textContent = `Not connected: ${error.message}`;
     byId("status").className = "down";
@@ -154,7 +160,7 @@ function onSubmit(id, act) {
 }
 
 onSubmit("login", () => sessionStorage.setItem("token", (token = byId("token").value.trim())));
-onSubmit("find", () => select(byId("find-id").value));
+onSubmit("find", () => select({ id: byId("find-id").value }));
 onSubmit("paste", async () => {
   const text = byId("paste-text").value.toWellFormed();
   await select(null);
