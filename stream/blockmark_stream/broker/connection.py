@@ -79,9 +79,12 @@ class Broker:
                 timing = {"bootstrap_timeout_ms": _CONNECT_MILLISECONDS, "reconnect_backoff_max_ms": 1000}
                 return client(**self.settings(), **timing, **settings)
         except BrokerError as error:
-            attempts = [message for record in causes.buffer if "(backoff" in (message := record.getMessage())]
-            last = "".join(f"\n  {message.partition(' (backoff')[0]}" for message in attempts[:1])
-            raise BrokerError(f"{error}{last}") from None
+            messages = (record.getMessage().partition(" (backoff") for record in causes.buffer)
+            attempts = list(dict.fromkeys(cause for cause, retried, _ in messages if retried))[:3]
+            # The broker's reason can be lost in a race with its hanging up.
+            if self.sasl_mechanism and any("socket disconnected" in cause for cause in attempts):
+                attempts.append("Authentication may have failed: a broker hangs up on a wrong user name or password")
+            raise BrokerError("\n  ".join([str(error), *attempts])) from None
         finally:
             log.removeHandler(causes)
 
