@@ -171,7 +171,9 @@ def test_a_chat_model_of_another_family():
 def test_weave_marks_each_row_and_one_prompt_gives_different_texts(model, tokenizer, decoding):
     keyring = Keyring([weave_key()])
     marking = blockmark.marking(keyring, [2**24 - 1, 8])
-    texts = continuations(model, tokenizer, **LONG, **decoding, **marking, num_return_sequences=2)
+    # Left alone, this small model soon repeats itself, which leaves weave nothing to mark.
+    arguments = LONG | decoding | {"max_new_tokens": 180, "min_new_tokens": 180, "no_repeat_ngram_size": 3}
+    texts = continuations(model, tokenizer, **arguments, **marking, num_return_sequences=2)
     assert payloads_of(Detector(keyring), texts) == [2**24 - 1, 2**24 - 1, 8, 8]
     assert len(set(texts)) == 4
 

@@ -36,9 +36,9 @@ from blockmark_stream.updates import Update, encode
 
 CHECKPOINT_SECONDS = 1.0
 _SURVEY_SECONDS = 5
-# How long a restore, and a rebalance, may show no progress.
-_RESTORE_PATIENCE_SECONDS = 20
-_REBALANCE_PATIENCE_SECONDS = 120
+# How long the processor may hear nothing from the broker, and wait for a rebalance, before it restarts.
+_PATIENCE_SECONDS = 30
+_GROUP_PATIENCE_SECONDS = 70
 
 _log = logging.getLogger(__name__)
 
@@ -97,11 +97,14 @@ class Processor:
 
     def check_progress(self) -> None:
         """Faust's rebalancing has races that would otherwise leave partitions unread, with no error."""
-        patience = _RESTORE_PATIENCE_SECONDS if self._assigned else _REBALANCE_PATIENCE_SECONDS
-        if self.partitions is not None or not self._engine.ready:
-            self._last_progress = time.monotonic()
-        elif time.monotonic() - self._last_progress > patience:
-            raise TimeoutError(f"taking over the partitions has made no progress for {patience} s")
+        now = time.monotonic()
+        if self.partitions == {} or not self._engine.ready:
+            self._last_progress = now
+        # Only while other members rejoin is there nothing that we could be doing.
+        waits_for_group = self._assigned is None and not self._lock.locked()
+        patience = _GROUP_PATIENCE_SECONDS if waits_for_group else _PATIENCE_SECONDS
+        if now - max(self._last_progress, self._surveyed) > patience:
+            raise TimeoutError(f"the partitions have made no progress for {patience} s")
 
     async def on_revoked(self) -> None:
         self._assigned = None
@@ -120,7 +123,7 @@ class Processor:
                 await self._process(partitions, own)
 
         await self._guarded(process)
-        if records:
+        if records or (own and partitions):
             self._last_progress = time.monotonic()
         return records
 
