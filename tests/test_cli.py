@@ -30,7 +30,7 @@ def on_terminal(*arguments):
 
 def test_keygen_generate_detect(tmp_path):
     keys = tmp_path / "keys.json"
-    made = run("keygen", "--keys", keys, "--tokenizer", GPT2)
+    made = run("keygen", "--keys", keys, "--tokenizer", GPT2, "--delta", 8)
     assert re.search(r"(?s)64 ids.*shortest text.* \d+ tokens", made.out)
     prompts = [{"id": "a", "prompt": "The news", "payload": 7}, {"prompt": "x", "payload": 64}, {"prompt": "A dog"}]
     arguments = ["--model", "distilbert/distilgpt2", "--min-tokens", 160, "--max-tokens", 160, "--payload", 9]

@@ -3,9 +3,10 @@
 import random
 import signal
 
+from blockmark import Keyring
 from dev.deployment import FaultRun, compare_with_detect, interleaved
 from dev.local_kafka import wait_until
-from tests.conftest import human_text, json_lines, marked_text, pieces, run
+from tests.conftest import human_text, json_lines, make_key, marked_text, pieces, run
 
 MODEL = ["--model", "distilbert/distilgpt2", "--min-tokens", 150, "--max-tokens", 150]
 
@@ -68,6 +69,8 @@ def test_the_broker_is_killed_and_restarted(deployment, kafka, key):
 
 
 def test_a_killed_worker_retries_under_a_higher_revision(deployment):
+    # Batches form by timing, so no seed fixes the texts. A hard mark is found in any of them.
+    Keyring([make_key("hard", hard=True)]).save(deployment.keys)
     deployment.create_topics().processor()
     prompts = [{"id": f"p{number}", "prompt": "The news today", "payload": number} for number in range(3)]
     assert run("send", *deployment.options, "-", stdin=json_lines(prompts)).returncode == 0

@@ -123,7 +123,7 @@ class Processor:
                 await self._process(partitions, own)
 
         await self._guarded(process)
-        if records or (own and partitions):
+        if records:
             self._last_progress = time.monotonic()
         return records
 
