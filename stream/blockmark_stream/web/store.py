@@ -1,6 +1,7 @@
 """Updates, alerts, stream states and flagged text, in SQLite. One thread uses it."""
 
 import contextlib
+import itertools
 import sqlite3
 import time
 from collections.abc import Iterable, Iterator
@@ -26,6 +27,7 @@ PRAGMA user_version = {STORE_FORMAT};
 """
 _EXPIRING = ("updates", "alerts", "pieces")
 _HISTORY_ROWS = 2000
+_ROWS_PER_INSERT = 200
 
 # An update's id, time, JSON and source: a whole post's text, or where its events are in Kafka.
 UpdateRow = tuple[Subject, float, bytes, str | None]
@@ -77,7 +79,11 @@ class Store:
             yield
 
     def add_updates(self, rows: Iterable[UpdateRow]) -> None:
-        self._db.executemany("INSERT INTO updates (id, time, body, source) VALUES (?, ?, ?, ?)", rows)
+        # Many rows a statement, because each statement also updates the counter behind AUTOINCREMENT.
+        remaining = iter(rows)
+        while some := list(itertools.islice(remaining, _ROWS_PER_INSERT)):
+            query = "INSERT INTO updates (id, time, body, source) VALUES " + ",".join(["(?,?,?,?)"] * len(some))
+            self._db.execute(query, list(itertools.chain.from_iterable(some)))
 
     def add_alert(self, subject: Subject, when: float, body: bytes, alert_id: str) -> None:
         self._db.execute("INSERT OR IGNORE INTO alerts VALUES (NULL, ?, ?, ?, ?)", (subject, when, body, alert_id))
