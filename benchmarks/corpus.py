@@ -13,6 +13,7 @@ from blockmark.schemes import create_scheme
 from blockmark.text.tokenizer import load_tokenizer
 
 MODEL = "openai-community/gpt2"
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CACHE = Path(__file__).parent.parent / ".cache" / "benchmarks"
 BATCH = 32
 # First rows of c4.jsonl. Constants were chosen on "tune" alone, and figures come from "report".
@@ -44,7 +45,7 @@ SETUPS = {
     "block": Setup("block", {}, {"tune": 256, "report": 512}),
     "weave": Setup("weave", {}, {"tune": 128, "report": 256}),
     "weave-32": Setup("weave", {"payload_bits": 32}, {"report": 224}),
-    "weave-chat": Setup("weave", {}, {"report": 200}, "HuggingFaceTB/SmolLM2-135M-Instruct", 0.7),
+    "weave-chat": Setup("weave", {}, {"report": 200}, CHAT_MODEL, 0.7),
 }
 
 

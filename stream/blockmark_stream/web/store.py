@@ -53,7 +53,13 @@ class Store:
                 path.touch(mode=0o600)
             self._db = sqlite3.connect(path or "", timeout=1, isolation_level=None, check_same_thread=False)
             # One process owns the states. Deleted text is overwritten, not just unlinked.
-            for setting in ("page_size=16384", "locking_mode=EXCLUSIVE", "journal_mode=WAL", "synchronous=NORMAL", "secure_delete=ON"):
+            for setting in (
+                "page_size=16384",
+                "locking_mode=EXCLUSIVE",
+                "journal_mode=WAL",
+                "synchronous=NORMAL",
+                "secure_delete=ON",
+            ):
                 self._db.execute(f"PRAGMA {setting}")
             self._db.execute("PRAGMA cache_size=-65536")
             version = self._number("PRAGMA user_version")
