@@ -8,6 +8,7 @@ import random
 import numpy as np
 
 from benchmarks import corpus
+from benchmarks.pooling import pooled
 from blockmark import Detector
 from blockmark.text.reader import reader_for
 from blockmark.text.tokenizer import load_tokenizer
@@ -44,7 +45,9 @@ def suites(data):
 def main():
     parser = corpus.arguments(__doc__)
     parser.add_argument("--scale", type=float, default=1, help="multiplies the number of keys")
-    parser.add_argument("--setup", choices=["block", "weave"], default="block")
+    parser.add_argument("--setup", choices=corpus.SETUPS, default="block")
+    parser.add_argument("--issued", action="store_true", help="among 64 issued ids instead of blind")
+    parser.add_argument("--pooled", action="store_true", help="each text is one author's posts of 25 tokens")
     options = parser.parse_args()
     body, all_p, all_ratios = [], [], []
 
@@ -55,7 +58,12 @@ def main():
     for name, (texts, keys) in suites(options.data).items():
         p_values, ratios = [], []
         for number in range(round(keys * options.scale)):
-            results = Detector(corpus.keyring(f"calibration/{name}/{number}", options.setup)).detect_batch(texts)
+            keyring = corpus.keyring(f"calibration/{name}/{number}", options.setup)
+            detector = Detector(keyring, payloads=corpus.issued(options.setup) if options.issued else None)
+            if options.pooled:
+                results = [pooled(detector, [text[at : at + 25] for at in range(0, len(text), 25)]) for text in texts]
+            else:
+                results = detector.detect_batch(texts)
             p_values += [result.p_value for result in results]
             ratios += [result.match_ratio for result in results]
         body.append(row(name, p_values, ratios))

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from blockmark.keys import Key, Keyring
 from blockmark.schemes import create_scheme
 from blockmark.text.tokenizer import load_tokenizer
+from blockmark_eval import shares
 
 MODEL = "openai-community/gpt2"
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -32,20 +33,26 @@ def rows(data, name):
 
 
 class Setup(NamedTuple):
-    """A scheme, and how its texts are generated: 200 tokens each, at top-k 50."""
+    """A scheme, and how its texts are generated, at top-k 50."""
 
     scheme: str
     parameters: dict
     texts: dict
     model: str = MODEL
     temperature: float = 1.0
+    tokens: int = 200
+    per_id: int = 1
+    """The texts in a row that carry one id."""
 
 
 SETUPS = {
     "block": Setup("block", {}, {"tune": 256, "report": 512}),
-    "weave": Setup("weave", {}, {"tune": 128, "report": 256}),
-    "weave-32": Setup("weave", {"payload_bits": 32}, {"report": 224}),
+    "weave": Setup("weave", {}, {"tune": 128, "report": 960}),
+    "weave-32": Setup("weave", {"payload_bits": 32}, {"report": 480}),
     "weave-chat": Setup("weave", {}, {"report": 200}, CHAT_MODEL, 0.7),
+    "weave-posts": Setup("weave", {}, {"report": 980}, tokens=20, per_id=5),
+    "codebook": Setup("codebook", {}, {"tune": 64, "report": 400}, temperature=0, tokens=128),
+    "codebook-chat": Setup("codebook", {}, {"report": 200}, CHAT_MODEL, 0, 128),
 }
 
 
@@ -69,12 +76,14 @@ def issued(setup):
 
 
 def generator_and_prompts(data, split, setup):
+    from benchmarks.quick_cpu import quicken
     from blockmark.generation import Generator, Sampling
 
     settings, start = SETUPS[setup], SPLITS[split]
     chat = settings.model != MODEL
-    sampling = Sampling(max_tokens=200, min_tokens=200, temperature=settings.temperature)
+    sampling = Sampling(max_tokens=settings.tokens, min_tokens=settings.tokens, temperature=settings.temperature)
     generator = Generator(settings.model, sampling, chat=chat, seed=start)
+    quicken(generator.model)
     sources = (rows(data, "questions") if chat else rows(data, "c4")[start:])[: settings.texts[split]]
     return generator, [generator.encode_prompt(row["prompt"])[: None if chat else 50] for row in sources]
 
@@ -84,10 +93,11 @@ def generations(data, split, setup="block"):
     path = CACHE / f"{setup}-{split}.json"
     if not path.exists():
         generator, prompts = generator_and_prompts(data, split, setup)
-        made = []
-        for first in range(0, len(prompts), BATCH):
-            some = prompts[first : first + BATCH]
-            payloads = [issued(setup)[(first + row) % 64] for row in range(len(some))]
+        made, per_id = [], SETUPS[setup].per_id
+        size = BATCH // per_id * per_id
+        for first in range(0, len(prompts), size):
+            some = prompts[first : first + size]
+            payloads = [issued(setup)[(first + row) // per_id % 64] for row in range(len(some))]
             batch = [{"key": f"{split}/{first}", "payload": payload, "tokens": []} for payload in payloads]
 
             def keep(row, token, _piece, batch=batch):
@@ -104,6 +114,4 @@ def generations(data, split, setup="block"):
 
 def table(header, body):
     """Prints a Markdown table."""
-    for row in (header, ["---"] * len(header), *body):
-        print("| " + " | ".join(map(str, row)) + " |", flush=True)
-    print()
+    print(shares.table(header, body), flush=True)

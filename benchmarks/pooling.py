@@ -1,5 +1,6 @@
 """Evidence pooled by author: detection from short posts, and false alarms on human authors."""
 
+import collections
 import random
 
 import numpy as np
@@ -11,8 +12,10 @@ from blockmark.text.tokenizer import load_tokenizer
 
 
 def pooled(detector, posts):
-    states = {}
-    return [detector.pool(states, post) for post in posts][-1]
+    state = b""
+    for post in posts:
+        result, state = detector.pool(state, post)
+    return result
 
 
 def main():
@@ -22,15 +25,23 @@ def main():
     rng, decode = random.Random(0), load_tokenizer(corpus.MODEL).reference.decode
     human = [row["text"] for row in corpus.rows(options.data, "posts")]
     made, body = corpus.generations(options.data, "report", "weave"), []
-    for name, history in (("Five 20-token posts", 0), ("The same after 500 human posts", 500)):
-        # Each text's five posts are parts of it that do not touch.
-        authors = [
-            [*rng.sample(human, history), *(decode(one["tokens"][at : at + 20]) for at in range(0, 200, 40))]
-            for one in made
-        ]
-        results = [pooled(detector(one["key"], "weave"), posts) for one, posts in zip(made, authors, strict=True)]
-        named = [r.payload == one["payload"] for r, one in zip(results, made, strict=True) if r.payload is not None]
-        body.append([name, len(made), flagged(results), named.count(True), named.count(False)])
+    # An author's posts either answer five prompts, or are parts of one text that do not touch.
+    separate = corpus.generations(options.data, "report", "weave-posts")
+    by_author = collections.defaultdict(list)
+    for one in separate:
+        by_author[one["key"], one["payload"]].append(decode(one["tokens"]))
+    sliced = [
+        ((one["key"], one["payload"]), [decode(one["tokens"][at : at + 20]) for at in range(0, 200, 40)])
+        for one in made
+    ]
+    for name, authors, history in (
+        ("Five 20-token posts", by_author.items(), 0),
+        ("The same after 500 human posts", by_author.items(), 500),
+        ("Five 20-token parts of one text", sliced, 0),
+    ):
+        results = [pooled(detector(key, "weave"), [*rng.sample(human, history), *posts]) for (key, _), posts in authors]
+        named = [r.payload == sent for r, ((_, sent), _) in zip(results, authors, strict=True) if r.payload is not None]
+        body.append([name, len(results), flagged(results), named.count(True), named.count(False)])
     corpus.table(["Author", "Authors", "Detected", "Right ids", "Wrong ids"], body)
     p_values = []
     for number in range(options.authors):

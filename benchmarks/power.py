@@ -2,13 +2,15 @@
 
 import collections
 import functools
+import itertools
 import random
 
 import numpy as np
 
-from benchmarks import corpus, edits
+from benchmarks import corpus
 from blockmark import Detector
 from blockmark.text.tokenizer import load_tokenizer
+from blockmark_eval.edits import MIXED, common_words, crop, edit
 
 HUMAN_ROWS = {"tune": slice(256, 500), "report": slice(1012, None)}
 
@@ -24,15 +26,29 @@ def human_passages(data, split, tokenizer):
     return texts, [passage[:200] for passage in passages if len(passage) >= 200]
 
 
+def conditions(rng, words, openings):
+    """Named functions from tokens to tokens. `openings` are human texts of at least 100 tokens."""
+    return {
+        "Clean": lambda tokens: tokens,
+        "First 64 tokens": lambda tokens: tokens[:64],
+        "10% substituted": lambda tokens: edit(tokens, rng, words, ["substitute"], 0.1),
+        "10% inserted": lambda tokens: edit(tokens, rng, words, ["insert"], 0.1),
+        "10% deleted": lambda tokens: edit(tokens, rng, words, ["delete"], 0.1),
+        "20% mixed": lambda tokens: edit(tokens, rng, words, MIXED, 0.2),
+        "Cropped": lambda tokens: crop(tokens, rng),
+        "After 100 human tokens": lambda tokens: rng.choice(openings)[:100] + tokens,
+    }
+
+
 def edited_texts(data, split, setup, repeats=1):
     """For each condition, (generation, edited text) pairs."""
     tokenizer = load_tokenizer(corpus.SETUPS[setup].model)
     texts, passages = human_passages(data, split, tokenizer)
-    conditions = edits.conditions(random.Random(split), edits.common_words(tokenizer, texts), passages)
+    changes = conditions(random.Random(split), common_words(tokenizer, texts), passages)
     made = corpus.generations(data, split, setup)
     return {
         name: [(one, tokenizer.reference.decode(change(one["tokens"]))) for one in made * repeats]
-        for name, change in conditions.items()
+        for name, change in changes.items()
     }
 
 
@@ -57,14 +73,20 @@ def flagged(results):
     return share([result.verdict == "watermarked" for result in results])
 
 
+def detect_all(pairs, setup):
+    """Blind, with one batch for each key."""
+    by_key = itertools.groupby(pairs, lambda pair: pair[0]["key"])
+    return [result for key, some in by_key for result in detector(key, setup).detect_batch([text for _, text in some])]
+
+
 def blind_and_issued(rows, setup):
     body, named = [], collections.Counter()
     for name, pairs in rows.items():
-        blind = [detector(one["key"], setup).detect(text) for one, text in pairs]
+        blind = detect_all(pairs, setup)
         listed = [detector(one["key"], setup, tuple(corpus.issued(setup))).detect(text) for one, text in pairs]
         exact = [r.payload == one["payload"] for r, (one, _) in zip(blind, pairs, strict=True) if r.payload is not None]
         named.update(exact)
-        ratio = share([result.match_ratio for result in blind])
+        ratio = share([result.match_ratio or 0 for result in blind])
         body.append([name, flagged(blind), f"{sum(exact) / len(pairs):.3f}", ratio, flagged(listed)])
     print(f"{len(pairs)} texts a row; {named[False]} of {named.total()} reported payloads were wrong.\n")
     corpus.table(["Text", "Detected", "Exact id reported", "Match ratio", "Detected among 64 issued ids"], body)

@@ -21,11 +21,11 @@ def measures(generator, prompt, tokens):
 
 def main():
     parser = corpus.arguments(__doc__)
-    parser.add_argument("--texts", type=int, default=96)
+    parser.add_argument("--texts", type=int, default=512)
     options = parser.parse_args()
-    generator, prompts = corpus.generator_and_prompts(options.data, "report", "block")
+    generator, prompts = corpus.generator_and_prompts(options.data, "report", "weave")
     generator.sampling, body = Sampling(max_tokens=200), []
-    for setup in (None, "weave", "block"):
+    for setup in (None, "weave"):
         rows = []
         for first in range(0, options.texts, PER_KEY):
             some = prompts[first : first + PER_KEY]

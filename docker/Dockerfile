@@ -5,6 +5,7 @@ ARG EXTRAS=""
 WORKDIR /source
 COPY pyproject.toml README.md ./
 COPY core core
+COPY evaluation evaluation
 COPY stream stream
 RUN python -m venv /opt/blockmark && /opt/blockmark/bin/pip install --no-cache-dir ".${EXTRAS}"
 

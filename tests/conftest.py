@@ -11,7 +11,6 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from blockmark import Block, Detector, Key, Keyring
-from blockmark.schemes.block.schedule import Schedule
 from blockmark.text.tokenizer import load_tokenizer
 from blockmark_stream.demo import recordings
 from dev.deployment import BLOCKMARK, Api, Deployment, Service
@@ -47,13 +46,12 @@ def plain_words(name):
 
 
 def marked_tokens(key, payload, count=200, agreement=0.92, seed=0):
-    """Random words that follow a key's schedule: a mark of known strength, with no model."""
-    schedule = Schedule(key.secret, key.scheme.code, load_tokenizer(key.tokenizer.name).size)
+    """Random words that follow a key's marker: a mark of known strength, with no model."""
+    marker = key.scheme.marker(key.secret, load_tokenizer(key.tokenizer.name))
     rng, words, tokens = np.random.default_rng(seed), plain_words(key.tokenizer.name), []
-    for position in range(count):
-        place = position % schedule.length
-        side = schedule.bits[payload, place] ^ (rng.random() > agreement)
-        tokens.append(int(rng.choice(words[schedule.splits[words] >> place // 31 & 1 == side])))
+    for _ in range(count):
+        on_target = rng.random() <= agreement
+        tokens.append(int(rng.choice(words[marker.favoured(payload, tokens)[words] == on_target])))
     return tokens
 
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-
-from blockmark.schemes.block import lattice
 from blockmark.schemes.block.calibrated import LAST_TOKEN_WEIGHT, look_weights
 from blockmark.schemes.block.forward import STRIDE, UNIT
 from blockmark.schemes.block.lattice import GENERAL, GENERAL_SHARE, SPECIAL, Channel, Lattice
+
+from blockmark.schemes.block import lattice
 from blockmark.schemes.block.schedule import Schedule
 from tests.conftest import marked_tokens
 

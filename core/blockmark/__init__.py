@@ -6,7 +6,8 @@ from blockmark.detector import Detector, Stream
 from blockmark.errors import BlockmarkError, ConfigError, InputError
 from blockmark.keys import Key, Keyring
 from blockmark.result import Result
-from blockmark.schemes import Block, Weave
+from blockmark.schemes import Block, Codebook, Weave
+from blockmark.schemes.paper_rule import PaperRule
 
 if TYPE_CHECKING:
     from blockmark.generation import marking as marking
@@ -14,11 +15,13 @@ if TYPE_CHECKING:
 __all__ = [
     "Block",
     "BlockmarkError",
+    "Codebook",
     "ConfigError",
     "Detector",
     "InputError",
     "Key",
     "Keyring",
+    "PaperRule",
     "Result",
     "Stream",
     "Weave",

@@ -1,16 +1,20 @@
 """Scores whole texts and streams under every key of a keyring."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+import functools
+import hashlib
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple
 
 import msgspec
 import numpy as np
 
 from blockmark.errors import ConfigError, InputError
+from blockmark.issued import Issued, Payloads, ids_in
 from blockmark.keys import Key, Keyring
-from blockmark.progress import Progress, Tape, Track
+from blockmark.progress import Pool, Progress, Tape, Track
 from blockmark.result import Result, Verdict
-from blockmark.schemes.base import BLOCK_MAP_LENGTH, PoolingScorer, Question, Reading, Rule, Scorer, Window
+from blockmark.schemes.base import BLOCK_MAP_LENGTH, PoolingScorer, Question, Reading, Scorer, Window
+from blockmark.schemes.paper_rule import PaperRule
 from blockmark.text.reader import Cursor, Reader, reader_for
 from blockmark.text.tokenizer import Tokens, find_tokenizer
 
@@ -20,6 +24,7 @@ MIN_ALPHA = 1e-30
 MAX_CONTENT = 1 << 24
 
 Content = str | Sequence[int] | Tokens
+Rule = Literal["calibrated", "paper"] | PaperRule
 
 
 class _Check(NamedTuple):
@@ -29,11 +34,18 @@ class _Check(NamedTuple):
     pooler: PoolingScorer | None
 
 
+# Shared between detectors, so that the streams which opened with earlier lists do not suffer from each reload.
+@functools.lru_cache(maxsize=128)
+def _check_for(key: Key, reader: Reader, threshold: float, searched: bytes, paper: PaperRule | None) -> _Check:
+    scorer = key.scheme.scorer(key.secret, reader.tokenizer, Question(threshold, ids_in(searched), paper))
+    return _Check(key, reader, scorer, scorer if isinstance(scorer, PoolingScorer) else None)
+
+
 class Detector:
     """Flags a text that was written without the keys with probability at most `alpha`.
 
-    `payloads` are the ids that were issued; without them every id is considered. `tokenizers` are folders
-    with copies of the keys' tokenizers, for a machine that lacks the ones which the keys name.
+    `payloads` are the ids that were issued, or a mapping from them to labels; without them every id is considered.
+    `tokenizers` are folders with copies of the keys' tokenizers, for a machine that lacks the ones which they name.
     """
 
     def __init__(
@@ -41,7 +53,7 @@ class Detector:
         keyring: Keyring,
         *,
         alpha: float = DEFAULT_ALPHA,
-        payloads: Iterable[int] | None = None,
+        payloads: Payloads | None = None,
         rule: Rule = "calibrated",
         tokenizers: Sequence[str] = (),
     ) -> None:
@@ -50,34 +62,34 @@ class Detector:
             raise ConfigError("the keyring has no key that detects; run `blockmark keygen`")
         if not MIN_ALPHA <= alpha < 1:
             raise ConfigError(f"alpha must be at least {MIN_ALPHA:g} and below 1, not {alpha}")
-        if rule not in ("calibrated", "paper"):
+        if rule not in ("calibrated", "paper") and not isinstance(rule, PaperRule):
             raise ConfigError(f"rule must be calibrated or paper, not {rule!r}")
-        issued = None
-        if payloads is not None:
-            issued = set(map(max(keys, key=lambda key: key.scheme.payload_count).check_payload, payloads))
-            if not issued:
-                raise ConfigError("the list of issued payloads is empty; leave it out to consider every id")
         self.keys = keys
         self.alpha = alpha
-        self.rule = rule
-        question = Question(len(keys) / alpha, issued, rule)
-        self._checks: dict[str, _Check] = {}
-        self._readers: dict[str, Reader] = {}
-        for key in keys:
-            fingerprint = key.tokenizer.fingerprint
-            if fingerprint not in self._readers:
-                self._readers[fingerprint] = reader_for(find_tokenizer(key.tokenizer, tokenizers))
-            reader = self._readers[fingerprint]
-            scorer = key.scheme.scorer(key.secret, reader.tokenizer, question)
-            self._checks[key.id] = _Check(key, reader, scorer, scorer if isinstance(scorer, PoolingScorer) else None)
-        self.pools = any(check.pooler for check in self._checks.values())
+        self.paper = PaperRule() if rule == "paper" else rule if isinstance(rule, PaperRule) else None
+        """None under the calibrated rule."""
+        self._issued = Issued(payloads, keyring.keys)
+        self._readers = {
+            key.tokenizer.fingerprint: reader_for(find_tokenizer(key.tokenizer, tokenizers)) for key in keys
+        }
+        self._checks = self._checks_for(self._issued.searched)
+        pooling = sorted(key for key, check in self._checks.items() if check.pooler)
+        self._pool_settings = hashlib.sha256(repr(pooling).encode() + self._issued.searched).digest()[:8]
+        self.pools = bool(pooling)
         """Whether `pool` can be used."""
         self._vocabulary = max(reader.tokenizer.size for reader in self._readers.values())
         self.shortest = min(check.scorer.shortest for check in self._checks.values())
         """The fewest tokens in which a mark can be found."""
         # Most real posts are too short to hold any evidence, and their result depends on their length alone.
         blank = min(self.shortest, *(check.scorer.block_length for check in self._checks.values()))
-        self._blank_results = [self._judge_whole([Reading(tokens=count)] * len(keys)) for count in range(blank)]
+        self._blank_results = [
+            self._judge([*self._checks.values()], [Reading(count)] * len(keys), len(keys), final=True)
+            for count in range(blank)
+        ]
+
+    def _checks_for(self, searched: bytes) -> dict[str, _Check]:
+        question = (len(self.keys) / self.alpha, searched, self.paper)
+        return {key.id: _check_for(key, self._readers[key.tokenizer.fingerprint], *question) for key in self.keys}
 
     def detect(self, content: Content) -> Result:
         """The result for one text, or for its token ids."""
@@ -89,26 +101,33 @@ class Detector:
         checked = [self.check(content) for content in contents]
         texts = [content for content in checked if isinstance(content, str)]
         from_texts = iter(self._detect_texts(texts))
-        return [next(from_texts) if isinstance(item, str) else self._detect_tokens(item) for item in checked]
+        windows = [Window(content, 0, int) for content in checked if not isinstance(content, str)]
+        from_tokens = iter(self._detect_windows(dict.fromkeys(self._readers.values(), windows)))
+        return [next(from_texts if isinstance(item, str) else from_tokens) for item in checked]
 
     def stream(self) -> "Stream":
         return Stream(self)
 
-    def pool(self, states: dict[str, bytes], post: Content) -> Result:
-        """Adds a post to one author's evidence, and returns the result over all of their posts so far.
+    def pool(self, state: bytes, post: Content) -> tuple[Result, bytes]:
+        """Adds a post to one author's evidence. Returns the result over all of their posts so far, and the new state.
 
-        `states` starts empty, is updated in place, and stays small. Alpha then holds for the author.
+        The state starts empty, and stays small. Alpha holds for the author.
         """
+        if not self.pools:
+            raise ConfigError("pooling needs a weave key; run `blockmark keygen --scheme weave`")
         content, checks, readings = self.check(post), [], []
-        for check in self._checks.values():
+        old = msgspec.msgpack.decode(state, type=Pool) if state else Pool()
+        share = old.share_under(self._pool_settings) / sum(bool(check.pooler) for check in self._checks.values())
+        new = Pool(old.settings, old.changes)
+        for key, check in self._checks.items():
             if check.pooler:
                 tokens = check.reader.read_whole([content])[0] if isinstance(content, str) else content
-                reading, states[check.key.id] = check.pooler.pool(states.get(check.key.id, b""), tokens)
+                reading, new.states[key] = check.pooler.pool(old.states.get(key, b""), tokens)
+                new.evidence[key] = max(old.evidence.get(key, 0.0), share * reading.evidence)
                 checks.append(check)
-                readings.append(reading)
-        if not checks:
-            raise ConfigError("pooling needs a weave key; run `blockmark keygen --scheme weave`")
-        return msgspec.structs.replace(self._judge(checks, readings, len(checks), final=False), spans=())
+                readings.append(msgspec.structs.replace(reading, evidence=new.evidence[key]))
+        result = self._judge(checks, readings, 1, final=False)
+        return msgspec.structs.replace(result, spans=()), msgspec.msgpack.encode(new)
 
     def check(self, content: Content) -> str | Tokens:
         """Raises InputError unless this is a text or token ids that can be scored."""
@@ -124,37 +143,36 @@ class Detector:
             tokens = np.array(None)
         whole = tokens.ndim == 1 and (tokens.dtype.kind in "iu" or not tokens.size)
         # As unsigned numbers, negative ids are too large as well.
-        if not whole or tokens.astype(np.uint64).max(initial=0) >= self._vocabulary:
+        unsigned = tokens.astype(np.uint64) if whole and tokens.dtype.kind != "u" else tokens
+        if not whole or (len(tokens) and unsigned[unsigned.argmax()] >= self._vocabulary):
             raise InputError("bad_tokens", f"tokens must be a flat list of ids from 0 to {self._vocabulary - 1}")
-        # Read-only, like the tokenizer's output, so that the kernels are compiled for one type.
-        checked = tokens.astype(np.uint32)
-        checked.setflags(write=False)
-        return checked
+        return tokens.astype(np.uint32)
 
     def _detect_texts(self, texts: list[str]) -> list[Result]:
+        if not texts:
+            return []
         encoded = {reader: reader.read_whole(texts) for reader in self._readers.values()}
         counts = [np.diff(bounds) for _, bounds in encoded.values()]
         blank = self._blank_results
-        results = []
-        for index, (count, most) in enumerate(zip(counts[0].tolist(), np.max(counts, 0).tolist(), strict=True)):
-            if most < len(blank):
-                results.append(blank[count])
-                continue
-            windows = {}
-            for reader, (tokens, bounds) in encoded.items():
-                own = tokens[bounds[index] : bounds[index + 1]]
-                windows[reader] = Window(own, 0, _locator(reader, texts[index], len(own)))
-            readings = [check.scorer.read_whole(windows[check.reader]) for check in self._checks.values()]
-            results.append(self._judge_whole(readings))
+        results = [blank[count] for count in np.minimum(counts[0], len(blank) - 1).tolist()]
+        judged = np.flatnonzero(np.max(counts, 0) >= len(blank)).tolist()
+        windows = {
+            reader: [_window(reader, texts[index], tokens[bounds[index] : bounds[index + 1]]) for index in judged]
+            for reader, (tokens, bounds) in encoded.items()
+        }
+        for index, result in zip(judged, self._detect_windows(windows), strict=True):
+            results[index] = result
         return results
 
-    def _detect_tokens(self, tokens: Tokens) -> Result:
-        window = Window(tokens, 0, int)
-        return self._judge_whole([check.scorer.read_whole(window) for check in self._checks.values()])
+    def _detect_windows(self, windows: dict[Reader, list[Window]]) -> list[Result]:
+        checks = list(self._checks.values())
+        by_key = [check.scorer.read_whole(windows[check.reader]) for check in checks]
+        return [self._judge(checks, readings, len(checks), final=True) for readings in zip(*by_key, strict=True)]
 
     def open(self) -> Progress:
         """The state of a new stream, for callers that store it themselves. Others use `stream`."""
-        return Progress({key: Track() for key in self._checks}, {name: Tape() for name in self._readers})
+        tracks: dict[str, Track | None] = {key: Track() for key in self._checks}
+        return Progress(tracks, {name: Tape() for name in self._readers}, self._issued.searched)
 
     def advance(self, progress: Progress, piece: Content, *, final: bool = False) -> list[Result]:
         """Adds a piece. Returns a result for each block that it completes, and a last one if `final`."""
@@ -162,7 +180,8 @@ class Detector:
         # A key that has been revoked since the stream opened keeps its share of alpha, and adds nothing.
         for key in progress.tracks.keys() - self._checks.keys():
             progress.tracks[key] = None
-        live = [(self._checks[key], track) for key, track in progress.tracks.items() if track]
+        own = self._checks if progress.searched == self._issued.searched else self._checks_for(progress.searched)
+        live = [(own[key], track) for key, track in progress.tracks.items() if track]
         shares = len(progress.tracks)
         latest = [track.reading for _, track in live]
         fresh = [self._read(check, track, progress, final) for check, track in live]
@@ -173,13 +192,14 @@ class Detector:
             tape.forget_before(min(needs, default=tape.count))
         checks = [check for check, _ in live]
         last = [readings.pop() for readings in fresh] if final else []
-        by_block = [{reading.blocks: reading for reading in readings} for readings in fresh]
-        reported = max((reading.blocks for reading in latest), default=0)
+        # Keys may have blocks of different lengths. One's block is worth an update if it changes the result.
+        by_end = [{reading.tokens: reading for reading in readings} for readings in fresh]
+        previous = self._judge(checks, latest, shares, final=False) if len(checks) > 1 else None
         results = []
-        for block in sorted({block for readings in by_block for block in readings}):
-            latest = [readings.get(block, old) for readings, old in zip(by_block, latest, strict=True)]
-            if block > reported:
-                results.append(self._judge(checks, latest, shares, final=False))
+        for end in sorted({end for readings in by_end for end in readings}):
+            latest = [readings.get(end, old) for readings, old in zip(by_end, latest, strict=True)]
+            if (result := self._judge(checks, latest, shares, final=False)) != previous:
+                results.append(previous := result)
         if final:
             results.append(self._judge(checks, last, shares, final=True))
         return results
@@ -206,10 +226,7 @@ class Detector:
         track.reading = readings[-1]
         return readings
 
-    def _judge_whole(self, readings: list[Reading]) -> Result:
-        return self._judge(list(self._checks.values()), readings, len(readings), final=True)
-
-    def _judge(self, checks: list[_Check], readings: list[Reading], shares: int, *, final: bool) -> Result:
+    def _judge(self, checks: list[_Check], readings: Sequence[Reading], shares: int, *, final: bool) -> Result:
         """Each key has an equal share of alpha, so the p-value is that of the strongest, times their number."""
         strongest, lead, leader, long_enough = 0.0, readings[0] if readings else Reading(), 0, not readings
         for index, reading in enumerate(readings):
@@ -218,9 +235,10 @@ class Detector:
             if reading.spans and (reading.evidence > lead.evidence or not lead.spans):
                 lead, leader = reading, index
         p_value = float(f"{shares / strongest:.4g}") if strongest > shares else 1.0
-        flagged = p_value <= self.alpha if self.rule == "calibrated" else lead.blocks_matched > 0
+        flagged = self.paper.accepts(lead.blocks_matched, lead.blocks) if self.paper else p_value <= self.alpha
         verdict: Verdict = "pending" if not final else "not_detected" if long_enough else "too_short"
         key = checks[leader].key if flagged else None
+        payload = int(lead.payload) if key and lead.payload and not self._issued.withholds(int(lead.payload)) else None
         return Result(
             final,
             "watermarked" if key else verdict,
@@ -228,8 +246,9 @@ class Detector:
             lead.tokens,
             key.id if key else None,
             key.scheme.name if key else None,
-            lead.payload if key else None,
-            lead.payload_confidence if key else None,
+            payload,
+            None if payload is None else lead.payload_confidence,
+            None if payload is None else self._issued.labels.get(payload),
             lead.blocks,
             lead.blocks_matched,
             round(lead.blocks_matched / lead.blocks, 4) if lead.blocks else None,
@@ -238,19 +257,19 @@ class Detector:
         )
 
 
-def _locator(reader: Reader, text: str, count: int) -> Callable[[int], int]:
-    """Finds tokens in a whole text. Only a mark that starts or ends inside the text pays for this."""
+def _window(reader: Reader, text: str, tokens: Tokens) -> Window:
+    """A whole text. Only a mark that starts or ends inside it pays for finding the tokens' characters."""
     ends = None
 
     def locate(token: int) -> int:
         nonlocal ends
-        if token in (0, count):
+        if token in (0, len(tokens)):
             return len(text) if token else 0
         if ends is None:
             ends = reader.read(Cursor(), text, final=True)[1]
         return int(ends[token - 1])
 
-    return locate
+    return Window(tokens, 0, locate)
 
 
 class Stream:
@@ -259,7 +278,7 @@ class Stream:
     def __init__(self, detector: Detector) -> None:
         self._detector = detector
         self._progress = detector.open()
-        self.result = Result(False, "pending", 1.0, 0, None, None, None, None, 0, 0, None, "", ())
+        self.result = Result(False, "pending", 1.0, 0, None, None, None, None, None, 0, 0, None, "", ())
         """The result as of the last completed block."""
 
     def feed(self, piece: Content) -> Result:

@@ -2,10 +2,11 @@
 
 import hmac
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algorithms, modes
 from numpy.typing import NDArray
 
 
@@ -13,14 +14,14 @@ def subkey(secret: bytes, purpose: str) -> bytes:
     return hmac.digest(secret, f"blockmark/1/{purpose}".encode(), "sha256")
 
 
+def keystream(secret: bytes, purpose: str) -> CipherContext:
+    """AES-CTR from counter 0. Encrypting zeros reads it."""
+    return Cipher(algorithms.AES(subkey(secret, purpose)), modes.CTR(bytes(16))).encryptor()
+
+
 def keyed_bytes(secret: bytes, purpose: str, count: int) -> NDArray[np.uint8]:
-    """The AES-CTR keystream. Byte i does not depend on `count`, so no value depends on a vocabulary's size."""
-    cipher = Cipher(algorithms.AES(subkey(secret, purpose)), modes.CTR(bytes(16)))
-    return np.frombuffer(cipher.encryptor().update(bytes(count)), np.uint8)
-
-
-def keyed_permutation(secret: bytes, purpose: str, size: int) -> NDArray[np.intp]:
-    return np.argsort(keyed_bytes(secret, purpose, 8 * size).view(">u8"), kind="stable")
+    """The keystream's start. Byte i does not depend on `count`, so no value depends on a vocabulary's size."""
+    return np.frombuffer(keystream(secret, purpose).update(bytes(count)), np.uint8)
 
 
 class BlockCipher:
@@ -41,24 +42,28 @@ class BlockCipher:
 
 
 class Permutation:
-    """A keyed shuffle of the numbers below 2 ** bits: a Feistel network whose halves take turns."""
+    """A keyed shuffle of the numbers below 2 ** bits, for up to 128 bits: a Feistel network whose halves take turns."""
 
     _ROUNDS = 10
 
     def __init__(self, secret: bytes, purpose: str, bits: int) -> None:
         self._cipher = BlockCipher(secret, purpose)
-        low = (1 << bits // 2) - 1
-        self._halves = (low, (1 << bits) - 1 - low)
+        self._low_bits = bits // 2
+        self._masks = ((1 << self._low_bits) - 1, (1 << bits - self._low_bits) - 1)
 
-    def forward(self, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
+    def forward(self, numbers: Sequence[int]) -> list[int]:
         return self._run(numbers, range(self._ROUNDS))
 
-    def backward(self, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
+    def backward(self, numbers: Sequence[int]) -> list[int]:
         return self._run(numbers, range(self._ROUNDS)[::-1])
 
-    def _run(self, numbers: NDArray[np.int64], rounds: range) -> NDArray[np.int64]:
-        inputs = np.empty((len(numbers), 2), "<i8")
+    def _run(self, numbers: Sequence[int], rounds: range) -> list[int]:
+        if not numbers:
+            return []
+        halves = np.array([[n & self._masks[0] for n in numbers], [n >> self._low_bits for n in numbers]], np.uint64)
+        inputs = np.empty((len(numbers), 2), "<u8")
         for turn in rounds:
-            inputs[:, 0], inputs[:, 1] = numbers & self._halves[turn % 2], turn
-            numbers = numbers ^ np.frombuffer(self._cipher.encrypt(inputs), "<i8")[::2] & self._halves[1 - turn % 2]
-        return numbers
+            read, changed = turn % 2, 1 - turn % 2
+            inputs[:, 0], inputs[:, 1] = halves[read], turn
+            halves[changed] ^= np.frombuffer(self._cipher.encrypt(inputs), "<u8")[::2] & self._masks[changed]
+        return [high << self._low_bits | low for low, high in zip(*halves.tolist(), strict=True)]

@@ -1,4 +1,4 @@
-"""The durable state of a text that is still arriving. Its size does not grow with the text's length."""
+"""The durable state of a text that is still arriving, and of an author's pool. Neither grows with the text."""
 
 from collections.abc import Sized
 
@@ -12,6 +12,8 @@ from blockmark.text.tokenizer import Tokens
 
 _TOKEN_BYTES = 4
 _PLACE_BYTES = 8
+# Of an author's alpha, for the keys and the issued list that their pool started with.
+FIRST_SHARE = 0.8
 
 
 class Tape(msgspec.Struct, array_like=True):
@@ -57,6 +59,8 @@ class Progress(msgspec.Struct, array_like=True):
     """By key id: the keys that the text opened with, which share alpha equally. None for one that it lost."""
     tapes: dict[str, Tape]
     """By tokenizer fingerprint."""
+    searched: bytes = b""
+    """The issued ids that it opened with."""
     is_text: bool | None = None
 
     def expect(self, piece: Sized) -> None:
@@ -66,3 +70,22 @@ class Progress(msgspec.Struct, array_like=True):
         if self.is_text not in (None, isinstance(piece, str)):
             raise InputError("mixed_content", "a stream holds text or tokens, never both")
         self.is_text = isinstance(piece, str)
+
+
+class Pool(msgspec.Struct, array_like=True):
+    """An author's evidence. It outlives keyrings and issued lists, so each one that it meets has a share of alpha."""
+
+    settings: bytes = b""
+    """A digest of the latest."""
+    changes: int = 0
+    states: dict[str, bytes] = {}
+    evidence: dict[str, float] = {}
+    """By key id: the highest so far, times the share that it had then."""
+
+    def share_under(self, settings: bytes) -> float:
+        """The shares of all that it ever meets sum to 1."""
+        self.changes += self.settings not in (b"", settings)
+        self.settings = settings
+        return (
+            (1 - FIRST_SHARE) * float(self.changes**-0.5 - (self.changes + 1) ** -0.5) if self.changes else FIRST_SHARE
+        )

@@ -18,6 +18,7 @@ class Result(msgspec.Struct, frozen=True, gc=False):
     scheme: str | None
     payload: int | None
     payload_confidence: float | None
+    label: str | None
     blocks: int
     blocks_matched: int
     match_ratio: float | None

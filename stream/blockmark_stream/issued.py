@@ -1,26 +1,36 @@
 """The file of issued payloads: lines of `id[,label]`."""
 
+import csv
 import re
 from pathlib import Path
 
 from blockmark import ConfigError
 
-_LINE = re.compile(r'\s*"?(\d{1,20})(?:\.0+)?"?\s*(?:[,;\t].*)?')
+MAX_LINE_LENGTH = 1024
+
+_LINE = re.compile(r'\s*"?(\d{1,40})(?:\.0+)?"? *(?:([,;\t]).*|\s*)')
 _BLANK_OR_COMMENT = re.compile(r"[\s,;]*|\s*#(?![A-Z/0]{3}).*")  # "#N/A" and "#REF!" are a spreadsheet's errors
 _HEADING = re.compile(r"\s*\"?[^\W\d].*")
 
 
-def read_issued(path: Path) -> list[int]:
+def read_issued(path: Path) -> dict[int, str | None]:
+    """Each id's label, which is the second column."""
     try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
+        lines = path.read_text(encoding="utf-8-sig").split("\n")
     except UnicodeDecodeError:
         raise ConfigError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    issued: list[int] = []
+    issued: dict[int, str | None] = {}
     for number, line in enumerate(lines, 1):
+        if len(line) > MAX_LINE_LENGTH:
+            raise ConfigError(f"{path}:{number}: the line exceeds the limit of {MAX_LINE_LENGTH} characters")
         if match := _LINE.fullmatch(line):
-            issued.append(int(match[1]))
+            cells = next(csv.reader([line], delimiter=match[2], skipinitialspace=True)) if match[2] else ["", ""]
+            payload, label = int(match[1]), "".join(cells[1:2]).strip() or None
+            if label and issued.get(payload) not in (None, label):
+                raise ConfigError(f"{path}:{number}: id {payload} already has another label")
+            issued[payload] = label or issued.get(payload)
         elif not _BLANK_OR_COMMENT.fullmatch(line) and (issued or not _HEADING.fullmatch(line)):
             raise ConfigError(f"{path}:{number}: expected a whole number, then optionally a comma and a label")
     return issued

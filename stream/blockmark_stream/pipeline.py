@@ -163,6 +163,7 @@ class _Step:
             raise InputError("stream_closed", f"piece {seq} is new, but the stream is closed; raise its revision")
         state.progress.expect(event.content)
         state.order.add(seq, piece)
+        self.output.changed.update(self._streams.share_list(state.progress))
         state.offset = event.offset
         state.author = state.author or (event.author if self._detector.pools else None)
         if len(state.passed) == len(event.passed):
@@ -197,6 +198,7 @@ class _Step:
 
     def _report(self, stream_id: str, state: StreamState, results: list[Result], *, incomplete: bool) -> None:
         for result in results:
+            state.updates += 1
             update = self._make_update(
                 stream_id,
                 result,
@@ -205,6 +207,7 @@ class _Step:
                 state.passed,
                 state.order.missing,
                 incomplete,
+                state.updates,
             )
             self.output.updates.append(update)
             if result.verdict == "watermarked":
@@ -215,7 +218,7 @@ class _Step:
 
     def _alert(self, update: Update, content: int | None) -> None:
         # The paper's rule flags a tenth of all unmarked texts, so it must never accuse anyone.
-        if self._detector.rule == "calibrated":
+        if not self._detector.paper:
             self.output.alerts.append(Alert(stable_id(update.id, update.revision, content), update))
 
     def _store(self, stream_id: str, state: StreamState) -> None:

@@ -41,7 +41,7 @@ def _add(detector: Detector, author: str, state: AuthorState, content: str | lis
     digest = checksum(content)
     if digest in state.recent:
         return
-    state.latest = detector.pool(state.evidence, content)
+    state.latest, state.evidence = detector.pool(state.evidence, content)
     state.posts, state.recent = state.posts + 1, [*state.recent[1 - _KNOWN_POSTS :], digest]
     state.opening = digest if state.opening is None else state.opening
     update = _update(author, state, state.latest)

@@ -1,5 +1,6 @@
 """The states of the streams of one source, such as a file or a Kafka partition."""
 
+import hashlib
 from collections import OrderedDict
 from typing import Literal
 
@@ -7,9 +8,12 @@ import msgspec
 
 from blockmark import ConfigError
 from blockmark.progress import Progress
+from blockmark_stream.events import MAX_ID_LENGTH
 from blockmark_stream.ordering import Order
 
 STATE_FORMAT = 1
+# Issued lists are stored beside the streams, under names that are too long for an id, and that sort first.
+_LIST_PREFIX = "\x01" * MAX_ID_LENGTH
 
 
 class StreamState(msgspec.Struct, array_like=True):
@@ -32,6 +36,7 @@ class StreamState(msgspec.Struct, array_like=True):
     author: str | None = None
     head: str | list[int] = ""
     """Its start, kept for its author's pool until it ends."""
+    updates: int = 0
 
 
 class _Head(msgspec.Struct, array_like=True):
@@ -54,6 +59,9 @@ class Streams:
     def __init__(self) -> None:
         self.open: OrderedDict[str, StreamState] = OrderedDict()
         self.closed: OrderedDict[str, bytes] = OrderedDict()
+        self._digests: dict[bytes, bytes] = {}
+        """Of the issued lists that streams opened with. A stored stream holds only the digest."""
+        self._lists: dict[bytes, bytes] = {}
         self.clock = 0.0
         """The source's own time, so that working through a backlog closes no live stream."""
 
@@ -80,12 +88,33 @@ class Streams:
     def closed_at(self, stream_id: str) -> float:
         return _decode_head(self.closed[stream_id]).time
 
+    def share_list(self, progress: Progress) -> list[str]:
+        """Takes note of a stream's issued list. Returns the names under which lists are to be stored or removed."""
+        if not progress.searched or progress.searched in self._digests:
+            return []
+        used = {state.progress.searched for state in self.open.values() if state.progress} | {progress.searched}
+        old = self._lists.keys()
+        self._digests = {ids: self._digests.get(ids) or _digest(ids) for ids in used if ids}
+        self._lists = {digest: ids for ids, digest in self._digests.items()}
+        return [_LIST_PREFIX + digest.decode() for digest in old ^ self._lists.keys()]
+
     def stored(self, stream_id: str) -> bytes | None:
-        """What to store for a stream, or None to remove it."""
-        return _encode(self.open[stream_id]) if stream_id in self.open else self.closed.get(stream_id)
+        """What to store for a stream or a list, or None to remove it. Store them in the order of their names."""
+        if digest := _list_named(stream_id):
+            return self._lists.get(digest)
+        state = self.open.get(stream_id)
+        if state and state.progress and state.progress.searched:
+            replace = msgspec.structs.replace
+            state = replace(state, progress=replace(state.progress, searched=self._digests[state.progress.searched]))
+        return _encode(state) if state else self.closed.get(stream_id)
 
     def restore(self, stream_id: str, stored: bytes | None) -> None:
         """Takes back what `stored` gave. Call `resume` after the last one."""
+        if digest := _list_named(stream_id):
+            self._digests.pop(self._lists.pop(digest, b""), None)
+            if stored:
+                self._lists[digest], self._digests[stored] = stored, digest
+            return
         if stored is None:
             self.remove(stream_id)
             return
@@ -97,9 +126,20 @@ class Streams:
     def resume(self, clock: float, log_end: int | None = None) -> None:
         """A state beyond `log_end` was made from a log that has since been replaced, and forgets its place."""
         self.clock = clock
+        for opened in self.open.values():
+            if opened.progress:
+                opened.progress.searched = self._lists.get(opened.progress.searched, opened.progress.searched)
         heads = {name: _decode_head(stored) for name, stored in self.closed.items()} | dict(self.open)
         for name, head in sorted(heads.items(), key=lambda item: (item[1].time, item[1].offset)):
             if log_end is not None and head.offset >= log_end and (state := self.get(name)):
                 state.offset = -1
                 self.put(name, state)
             (self.open if name in self.open else self.closed).move_to_end(name)
+
+
+def _digest(ids: bytes) -> bytes:
+    return hashlib.sha256(ids).hexdigest()[:32].encode()
+
+
+def _list_named(name: str) -> bytes:
+    return name[MAX_ID_LENGTH:].encode() if name.startswith(_LIST_PREFIX) else b""

@@ -29,6 +29,7 @@ class Update(msgspec.Struct, gc=False):
     scheme: str | None
     payload: int | None
     payload_confidence: float | None
+    label: str | None
     blocks: int
     blocks_matched: int
     match_ratio: float | None
@@ -113,8 +114,12 @@ class UpdateMaker:
         passed: tuple[bytes | None, ...],
         missing: int = 0,
         incomplete: bool = False,
+        number: int | None = None,
     ) -> Update:
-        """`checksum` covers the content, so two texts under one id never share an `update_id`."""
+        """`checksum` covers the content, so two texts under one id never share an `update_id`.
+
+        `number` is a stream's count of updates. A whole post is numbered as if each block had had one.
+        """
         if self._unset:
             # A stream may have been opened under another list of fields.
             values = passed if len(passed) == len(self._unset) else self._unset
@@ -124,7 +129,7 @@ class UpdateMaker:
         own = msgspec.structs.astuple(result)
         update_id = stable_id(stream_id, own, revision, checksum, missing, incomplete, copied)
         update: Update = self._kind(
-            stream_id, *own, revision, missing, incomplete, result.blocks + result.final, update_id, *copied
+            stream_id, *own, revision, missing, incomplete, number or result.blocks + 1, update_id, *copied
         )
         return update
 

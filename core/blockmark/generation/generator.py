@@ -55,24 +55,28 @@ class Generator:
         self.name = model
         self.sampling = sampling
         self._chat = chat
-        self._text = load_tokenizer(model)
+        self.tokenizer = load_tokenizer(model)
         transformers_logging.disable_progress_bar()
         device = "cuda" if torch.cuda.is_available() else "cpu"
         try:
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(model)
+            self._prompter: Any = AutoTokenizer.from_pretrained(model)
             loaded: Any = AutoModelForCausalLM.from_pretrained(
                 model, dtype="auto" if device == "cuda" else torch.float32
             )
         except (OSError, ValueError) as error:
             raise ConfigError(f"cannot load model {model!r}: {str(error).splitlines()[0]}") from None
         self.model = loaded.to(device).eval()
-        if chat and not self._tokenizer.chat_template:
+        if chat and not self._prompter.chat_template:
             raise ConfigError(f"model {model} has no chat template; leave out --chat")
         self._context = getattr(self.model.config.get_text_config(), "max_position_embeddings", math.inf)
         if sampling.max_tokens >= self._context:
             raise ConfigError(f"max-tokens must be below the model's context of {self._context} tokens")
         ends = self.model.generation_config.eos_token_id
         self._end_tokens = [ends] if isinstance(ends, int) else list(ends or [])
+        self.seed(seed)
+
+    @staticmethod
+    def seed(seed: int | None) -> None:
         if seed is None:
             torch.seed()
         else:
@@ -80,23 +84,23 @@ class Generator:
 
     def key_in(self, keyring: Keyring) -> Key:
         """The key that marks this model's output. Raises ConfigError if this decoding cannot carry its mark."""
-        key = keyring.marking_key(self._text.ref.fingerprint)
-        if not isinstance(key.scheme.marker(key.secret, self._text), BiasMarker):
+        key = keyring.marking_key(self.tokenizer.ref.fingerprint)
+        if not isinstance(key.scheme.marker(key.secret, self.tokenizer), BiasMarker):
             refuse_greedy(GenerationConfig(**self.sampling.arguments()), key)
         return key
 
     def has_key_in(self, keyring: Keyring) -> bool:
-        fingerprint = self._text.ref.fingerprint
+        fingerprint = self.tokenizer.ref.fingerprint
         return any(key.status == "active" and key.tokenizer.fingerprint == fingerprint for key in keyring.keys)
 
     def encode_prompt(self, prompt: str) -> list[int]:
         if not prompt.strip():
             raise InputError("empty_prompt", "the prompt is empty")
         if self._chat:
-            prompt = self._tokenizer.apply_chat_template(
+            prompt = self._prompter.apply_chat_template(
                 [{"role": "user", "content": prompt}], add_generation_prompt=True, tokenize=False
             )
-        tokens: list[int] = self._tokenizer.encode(prompt, add_special_tokens=not self._chat, verbose=False)
+        tokens: list[int] = self._prompter.encode(prompt, add_special_tokens=not self._chat, verbose=False)
         if len(tokens) + self.sampling.max_tokens > self._context:
             raise InputError(
                 "prompt_too_long",
@@ -113,18 +117,24 @@ class Generator:
         on_token: OnToken | None = None,
     ) -> list[str]:
         """The continuations of encoded prompts: marked, or unmarked if `keyring` is None."""
+        return self.run(prompts, marking(keyring, payloads, tokenizer=self.name) if keyring else {}, on_token)
+
+    def run(
+        self, prompts: Sequence[list[int]], arguments: dict[str, Any], on_token: OnToken | None = None
+    ) -> list[str]:
+        """The same, with any further arguments of `model.generate`."""
         width = max(map(len, prompts))
         padding = self._end_tokens[0] if self._end_tokens else 0
         tokens = [[padding] * (width - len(prompt)) + prompt for prompt in prompts]
         mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
-        collector = _Collector(self._text.reference, len(prompts), self._end_tokens, on_token)
+        collector = _Collector(self.tokenizer.reference, len(prompts), self._end_tokens, on_token)
         self.model.generate(
             input_ids=torch.tensor(tokens, device=self.model.device),
             attention_mask=torch.tensor(mask, device=self.model.device),
             pad_token_id=padding,
             streamer=collector,
             **self.sampling.arguments(),
-            **(marking(keyring, payloads, tokenizer=self.name) if keyring else {}),
+            **arguments,
         )
         return collector.texts
 

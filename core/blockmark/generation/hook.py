@@ -119,7 +119,7 @@ def refuse_greedy(config: GenerationConfig, key: Key) -> None:
     if not config.do_sample or config.top_k == 1 or config.top_p == 0 or config.min_p == 1:
         raise ConfigError(
             f"greedy decoding cannot carry the {key.scheme.name} mark, which lives in the sampler's choices; "
-            "sample with a temperature above 0 and a top-k other than 1, or use a block key"
+            "sample with a temperature above 0 and a top-k other than 1, or use a block or codebook key"
         )
 
 

@@ -1,6 +1,7 @@
 """The logits processors that write the mark."""
 
 import abc
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,38 +10,35 @@ from tokenizers.decoders import DecodeStream
 from transformers import LogitsProcessor
 
 from blockmark.errors import ConfigError
-from blockmark.schemes.base import NO_TOKEN, BiasMarker, SamplingMarker
+from blockmark.schemes.base import BiasMarker, Context, SamplingMarker
 from blockmark.text.reader import Cursor, Reader
 
 # An end token this many nats below the best token is too unlikely to affect the text's length.
 _NEGLIGIBLE = 5.0
 
 
-class Position:
-    """Follows a growing text's tokens as a detector will see them, after decoding, folding and tokenising again.
+class GrowingText:
+    """A text's tokens so far, as a detector will see them, after decoding, folding and tokenising again.
 
     A model may spell a word or a quote with other tokens than the tokenizer would. Going by the model's
     own tokens would make each such place look like an edit.
     """
 
     def __init__(self, reader: Reader) -> None:
-        self.value = 0
-        self.context = (NO_TOKEN, NO_TOKEN)
-        """The last two tokens."""
+        self.tokens: list[int] = []
         self._reader = reader
         self._decoder = DecodeStream(skip_special_tokens=True)
         self._cursor = Cursor()
-        self._certain = list(self.context)
+        self._certain = 0
 
     def advance(self, token: int) -> None:
         piece = self._decoder.step(self._reader.tokenizer.reference, token)
         if piece is None:  # part of a character
-            self.value, self.context = self.value + 1, (self.context[1], token)
+            self.tokens.append(token)
             return
-        self._certain += self._reader.read(self._cursor, piece, final=False)[0].tolist()
-        waiting = self._reader.peek(self._cursor).tolist()
-        *_, before, last = self._certain[-2:] + waiting
-        self.value, self.context = len(self._certain) - 2 + len(waiting), (before, last)
+        self.tokens[self._certain :] = self._reader.read(self._cursor, piece, final=False)[0].tolist()
+        self._certain = len(self.tokens)
+        self.tokens += self._reader.peek(self._cursor).tolist()
 
 
 class MarkProcessor(LogitsProcessor, abc.ABC):
@@ -48,13 +46,13 @@ class MarkProcessor(LogitsProcessor, abc.ABC):
 
     def __init__(self, reader: Reader, payloads: Sequence[int]) -> None:
         self._payloads = payloads
-        self._positions = [Position(reader) for _ in payloads]
+        self._texts = [GrowingText(reader) for _ in payloads]
         self._started = False
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         if self._started:
-            for position, token in zip(self._positions, input_ids[:, -1].tolist(), strict=True):
-                position.advance(token)
+            for text, token in zip(self._texts, input_ids[:, -1].tolist(), strict=True):
+                text.advance(token)
         self._started = True
         best = scores.amax(dim=1)
         if not best.isfinite().all():
@@ -71,24 +69,23 @@ class SamplingProcessor(MarkProcessor):
     def __init__(self, marker: SamplingMarker, reader: Reader, payloads: Sequence[int]) -> None:
         super().__init__(reader, payloads)
         self._marker = marker
-        self._seen: list[set[tuple[int, int]]] = [set() for _ in payloads]
+        self._seen: list[set[Context]] = [set() for _ in payloads]
         # From torch, so that the user's seed repeats a run.
         self._rng = np.random.default_rng(int(torch.randint(1 << 62, ())))
 
     def _mark(self, scores: torch.Tensor, best: torch.Tensor) -> torch.Tensor:
         picks = []
-        rows = zip(
-            scores.float().cpu().numpy(), best.tolist(), self._payloads, self._positions, self._seen, strict=True
-        )
-        for logits, top, payload, position, seen in rows:
+        rows = zip(scores.float().cpu().numpy(), best.tolist(), self._payloads, self._texts, self._seen, strict=True)
+        for logits, top, payload, text, seen in rows:
             tokens = np.flatnonzero(logits > -np.inf)
             chances = np.exp(logits[tokens] - top, dtype=np.float64)
             chances /= chances.sum()
-            if position.context in seen:  # marking it again would repeat the choice, and loop
+            context = self._marker.context(text.tokens)
+            if context in seen:  # marking it again would repeat the choice, and loop
                 picks.append(int(self._rng.choice(tokens, p=chances)))
             else:
-                picks.append(self._marker.pick(payload, position.context, tokens, chances, self._rng))
-                seen.add(position.context)
+                picks.append(self._marker.pick(payload, context, tokens, chances, self._rng))
+                seen.add(context)
         return torch.full_like(scores, -torch.inf).scatter_(1, torch.tensor(picks, device=scores.device)[:, None], 0.0)
 
 
@@ -110,16 +107,21 @@ class BiasProcessor(MarkProcessor):
         self._marker = marker
         self._temperature = temperature
         # A temperature above 1 would otherwise divide the mark away.
-        self._boosts = torch.from_numpy(marker.boosts) * max(temperature, 1)
+        self._delta = marker.delta * max(temperature, 1)
         self._end_tokens = list(end_tokens)
 
     def _mark(self, scores: torch.Tensor, best: torch.Tensor) -> torch.Tensor:
-        # Padding makes logits wider than the vocabulary, and unused added tokens make them narrower.
-        if extra := scores.shape[1] - self._boosts.shape[1]:
-            self._boosts = torch.nn.functional.pad(self._boosts, (0, extra), value=-torch.inf)
-        self._boosts = self._boosts.to(scores.device)
-        choices = self._marker.choose(self._payloads, [position.value for position in self._positions])
-        marked = self._boosts[choices].add_(scores)
+        favoured = np.zeros(scores.shape, np.bool_)
+        for row, (payload, text) in enumerate(zip(self._payloads, self._texts, strict=True)):
+            # Padding makes logits wider than the vocabulary, and unused added tokens make them narrower.
+            own = self._marker.favoured(payload, text.tokens)[: scores.shape[1]]
+            favoured[row, : len(own)] = own
+        mask = torch.from_numpy(favoured).to(scores.device)
+        if math.isinf(self._delta):
+            marked = torch.where(mask, scores, -torch.inf)
+        else:
+            marked = torch.add(scores, mask.view(torch.uint8), alpha=self._delta)
+        marked[:, len(own) :] = -torch.inf
         # The hard variant can forbid every token that the user's constraints allow. Such a token goes unmarked.
         for row in marked.amax(dim=1).isneginf().nonzero().flatten().tolist():
             marked[row] = scores[row]

@@ -5,12 +5,13 @@ from typing import Any
 
 from blockmark.errors import ConfigError
 from blockmark.schemes.block import Block
+from blockmark.schemes.codebook import Codebook
 from blockmark.schemes.weave import Weave
 
-Scheme = Block | Weave
-SCHEMES: dict[str, type[Scheme]] = {"block": Block, "weave": Weave}
+Scheme = Block | Codebook | Weave
+SCHEMES: dict[str, type[Scheme]] = {"block": Block, "codebook": Codebook, "weave": Weave}
 
-__all__ = ["SCHEMES", "Block", "Scheme", "Weave", "create_scheme"]
+__all__ = ["SCHEMES", "Block", "Codebook", "Scheme", "Weave", "create_scheme"]
 
 
 def create_scheme(name: str, **parameters: Any) -> Scheme:

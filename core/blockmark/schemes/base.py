@@ -1,16 +1,17 @@
 """What a scheme provides: a way to mark the next token, and a way to add tokens to evidence."""
 
-from collections.abc import Callable, Collection, Sequence
-from typing import Literal, NamedTuple, Protocol, runtime_checkable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from blockmark.schemes.paper_rule import PaperRule
 from blockmark.text.tokenizer import Tokens
 
-Rule = Literal["calibrated", "paper"]
 Span = tuple[int, int]
+Context = tuple[int, ...]
 
 # Results list this many of the latest blocks and of the first spans, which bounds a stream's state.
 BLOCK_MAP_LENGTH = 64
@@ -26,7 +27,10 @@ class Window(NamedTuple):
     tokens: Tokens
     first: int
     locate: Callable[[int], int]
-    """The character at which a token of the window starts, or at which the last one ends."""
+    """The character at which a token of the window starts, or at which the last one ends.
+
+    It is `int` for a text that was sent as token ids.
+    """
 
 
 class Reading(msgspec.Struct, frozen=True, array_like=True):
@@ -39,7 +43,8 @@ class Reading(msgspec.Struct, frozen=True, array_like=True):
     blocks_matched: int = 0
     block_map: str = ""
     spans: tuple[Span, ...] = ()
-    payload: int | None = None
+    payload: str | None = None
+    """In decimal, since msgpack has no whole numbers beyond 64 bits."""
     payload_confidence: float | None = None
 
 
@@ -48,8 +53,9 @@ class Question(NamedTuple):
 
     threshold: float
     """The evidence at which this key alone flags a text."""
-    issued: Collection[int] | None
-    rule: Rule
+    issued: tuple[int, ...] | None = None
+    """In order. Some may be beyond this key's range."""
+    paper: PaperRule | None = None
 
 
 class Scorer(Protocol):
@@ -57,8 +63,8 @@ class Scorer(Protocol):
     shortest: int
     """The fewest tokens that can reach the threshold."""
 
-    def read_whole(self, window: Window) -> Reading:
-        """Equal to the last reading of `read` on the same text."""
+    def read_whole(self, windows: Sequence[Window]) -> list[Reading]:
+        """For each text, what the last reading of `read` would be."""
 
     def read(self, state: bytes, window: Window, *, final: bool) -> tuple[list[Reading], bytes, int]:
         """One reading for each newly completed block, and a last one if `final`.
@@ -79,20 +85,23 @@ class PoolingScorer(Protocol):
 class BiasMarker(Protocol):
     """Marks by adding to the logits, before they are truncated."""
 
-    boosts: NDArray[np.float32]
-    """(choices, vocabulary): what may be added to a row of logits. Minus infinity forbids a token."""
+    delta: float
+    """Infinity forbids all other tokens."""
 
-    def choose(self, payloads: Sequence[int], positions: Sequence[int]) -> list[int]:
-        """For each text, the row of `boosts` that marks the token at that position."""
+    def favoured(self, payload: int, text: Sequence[int]) -> NDArray[np.bool_]:
+        """(vocabulary,): the tokens that would carry the mark after the tokens of `text`."""
 
 
 class SamplingMarker(Protocol):
     """Marks by drawing the token itself, from the final distribution."""
 
+    def context(self, text: Sequence[int]) -> Context:
+        """All that the choice of the next token depends on, of the tokens so far."""
+
     def pick(
         self,
         payload: int,
-        context: tuple[int, int],
+        context: Context,
         tokens: NDArray[np.intp],
         chances: NDArray[np.float64],
         rng: np.random.Generator,

@@ -68,7 +68,6 @@ class Tokenizer:
             return np.frombuffer(tokens, "<u4"), np.frombuffer(bounds, "<u8").tolist()
         rows = [row.ids for row in self.reference.encode_batch_fast(texts, add_special_tokens=False)]
         flat = np.fromiter(itertools.chain.from_iterable(rows), np.uint32)
-        flat.flags.writeable = False
         return flat, list(itertools.accumulate(map(len, rows), initial=0))
 
 

@@ -207,7 +207,8 @@ class Processor:
         for tp, partition in partitions.items():
             if partition.unsaved or partition.next_offset > partition.committed.offset:
                 progress = OffsetAndMetadata(partition.next_offset, repr(partition.streams.clock))
-                moved[tp] = _Snapshot(partition, progress, {n: partition.streams.stored(n) for n in partition.unsaved})
+                states = {name: partition.streams.stored(name) for name in sorted(partition.unsaved)}
+                moved[tp] = _Snapshot(partition, progress, states)
                 partition.unsaved.clear()
         outputs, self._unconfirmed = self._unconfirmed, []
         return self._store(outputs, moved)

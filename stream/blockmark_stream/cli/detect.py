@@ -5,25 +5,45 @@ import sys
 
 import click
 
-from blockmark import Keyring
-from blockmark.schemes.base import Rule
+from blockmark import ConfigError, Keyring, PaperRule
+from blockmark.detector import Rule
+from blockmark.schemes.paper_rule import DEFAULT_SHIFTS
 from blockmark_stream import embedded, sources
 from blockmark_stream.cli import options
-from blockmark_stream.cli.options import DetectorSource, option
+from blockmark_stream.cli.options import DetectorSource, bundle, option
 from blockmark_stream.cli.output import write_lines, write_rejections
 from blockmark_stream.events import Event, Fields
 from blockmark_stream.pipeline import Limits, Pipeline
 from blockmark_stream.updates import Update
 
 
+def _rule(rule: str, shifts: int | None, edit_rate: float | None, threshold: str | None) -> Rule:
+    if rule == "calibrated":
+        if (shifts, edit_rate, threshold) != (None, None, None):
+            raise ConfigError("--shifts, --edit-rate and --threshold belong to --rule paper; set --alpha instead")
+        return "calibrated"
+    try:
+        needed = 1 if threshold is None else int(threshold) if threshold.isdecimal() else float(threshold)
+    except ValueError:
+        raise ConfigError(f"--threshold is a count such as 2 or a ratio such as 0.5, not {threshold!r}") from None
+    return PaperRule(shifts=shifts, edit_rate=edit_rate, threshold=needed)
+
+
 @click.command()
 @options.detection
 @option("--updates", "every_update", is_flag=True, help="Print every update as it happens, not only results.")
-@option(
-    "--rule",
-    type=click.Choice(["calibrated", "paper"]),
-    default="calibrated",
-    help="'paper' is for reproduction: it needs --payload and flags a tenth of unmarked texts.",
+@bundle(
+    "rule",
+    _rule,
+    option(
+        "--rule",
+        type=click.Choice(["calibrated", "paper"]),
+        default="calibrated",
+        help="'paper' is for reproduction: it needs --payload and flags a tenth of unmarked texts.",
+    ),
+    option("--shifts", type=int, help=f"paper: the rotations to try either way, {DEFAULT_SHIFTS} by default."),
+    option("--edit-rate", type=float, help="paper: take --shifts from this rate of insertions and deletions."),
+    option("--threshold", help="paper: the matching blocks that flag a text, as a count (1) or a ratio (0.5)."),
 )
 @options.input_format
 @options.fields

@@ -8,8 +8,7 @@ import click
 from blockmark import Detector, Key, Keyring
 from blockmark.codes import DEFAULT_CODE
 from blockmark.keys import Status
-from blockmark.schemes import SCHEMES, create_scheme
-from blockmark.schemes.block import DEFAULT_DELTA
+from blockmark.schemes import SCHEMES, block, codebook, create_scheme
 from blockmark_stream.cli import options
 from blockmark_stream.cli.options import option
 from blockmark_stream.cli.output import printable, write_lines
@@ -22,11 +21,12 @@ from blockmark_stream.cli.output import printable, write_lines
 @option(
     "--delta",
     type=float,
-    help=f"block: the bias on logits, {DEFAULT_DELTA:g} by default. More is easier to find and reads worse.",
+    help=f"The bias on logits: {block.DEFAULT_DELTA:g} for block and {codebook.DEFAULT_DELTA:g} for codebook, "
+    "by default. More is easier to find and reads worse.",
 )
-@option("--hard", is_flag=True, help="block: forbid the other half of the vocabulary instead of biasing against it.")
-@option("--code", help=f"block: the error-correcting code, {DEFAULT_CODE} by default.")
-@option("--payload-bits", type=int, help="weave: the size of an id, from 0 to 48, and 24 by default.")
+@option("--hard", is_flag=True, help="Forbid the rest of the vocabulary instead of biasing against it.")
+@option("--code", help=f"block: bch, rs, ldpc or conv, then :N,K. {DEFAULT_CODE} by default.")
+@option("--payload-bits", type=int, help="The size of an id, 24 by default: up to 24 for codebook and 48 for weave.")
 @option("--staged", is_flag=True, help="Only detect, until `keys activate`.")
 def keygen(
     keys_path: Path,
@@ -52,6 +52,8 @@ def keygen(
         f"at alpha {detector.alpha:g} with a flawless mark."
     )
     click.echo(parameters.advice)
+    if parameters.warning:
+        click.echo(f"Warning: {parameters.warning}", err=True)
 
 
 @click.group()

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from blockmark import ConfigError, Detector, Keyring
-from blockmark.detector import DEFAULT_ALPHA
-from blockmark.schemes.base import Rule
+from blockmark.detector import DEFAULT_ALPHA, Rule
+from blockmark.issued import Payloads
 from blockmark_stream.broker.connection import DEFAULT_PARTITIONS, SASL_MECHANISMS, Broker
 from blockmark_stream.events import Fields
 from blockmark_stream.issued import read_issued
@@ -59,7 +59,7 @@ input_format = option(
 
 
 class DetectorSource:
-    """Builds a detector for each version of the keyring."""
+    """Builds a detector for each version of the keyring and the issued list."""
 
     def __init__(
         self,
@@ -71,11 +71,18 @@ class DetectorSource:
     ) -> None:
         if payload is not None and payloads is not None:
             raise ConfigError("give --payload or --payloads, not both")
-        self.keys_path, self._alpha, self._tokenizers = keys_path, alpha, tokenizer
-        self._issued = read_issued(payloads) if payloads else None if payload is None else [payload]
+        self.keys_path, self.issued_path, self._alpha, self._tokenizers = keys_path, payloads, alpha, tokenizer
+        self._issued: Payloads | None = read_issued(payloads) if payloads else None if payload is None else [payload]
 
     def build(self, keyring: Keyring, rule: Rule = "calibrated") -> Detector:
         return Detector(keyring, alpha=self._alpha, payloads=self._issued, rule=rule, tokenizers=self._tokenizers)
+
+    def rebuild(self, keyring: Keyring) -> Detector:
+        """Reads the issued list again, and keeps it if it can be used."""
+        issued = read_issued(self.issued_path) if self.issued_path else self._issued
+        detector = Detector(keyring, alpha=self._alpha, payloads=issued, tokenizers=self._tokenizers)
+        self._issued = issued
+        return detector
 
 
 detection = bundle(

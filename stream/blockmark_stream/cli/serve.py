@@ -60,14 +60,15 @@ def serve(
 ) -> None:
     """Detect marks in events that arrive over HTTP, or in Kafka topics."""
     from blockmark_stream.engine import Engine
-    from blockmark_stream.reloading import Reloading
+    from blockmark_stream.reloading import Companion, Reloading
     from blockmark_stream.service import Service
     from blockmark_stream.supervisor import supervise
 
     if sources and not broker:
         raise ConfigError("--topic needs --broker")
     options.log_progress()
-    detectors = Reloading(source.keys_path, source.build, lambda keyring: bool(keyring.detecting_keys()))
+    issued = Companion(source.issued_path, source.rebuild) if source.issued_path else None
+    detectors = Reloading(source.keys_path, source.build, lambda keyring: bool(keyring.detecting_keys()), issued)
     engine = Engine(detectors, source.build, decoy_share, limits, fields.passed)
     service = Service(
         engine, fields, access, retention, DEFAULT_PORT if port is None and not broker else port, metrics_port

@@ -79,15 +79,16 @@ class ResultView:
         detector = self._detector
         if update.verdict == "too_short":
             return f"{update.tokens} tokens are too few to judge: a mark needs at least {detector.shortest}."
-        if detector.rule == "paper":
-            found = "at least one block matches" if update.blocks_matched else "no block matches"
-            return f"By the paper's rule, {found}. It also flags a tenth of unmarked 200-token texts."
+        if detector.paper:
+            found = "enough blocks match" if update.verdict == "watermarked" else "too few blocks match"
+            return f"By the paper's rule, {found}. By default it also flags a tenth of unmarked 200-token texts."
         if update.verdict == "not_detected":
             return (
                 f"No mark under these keys in {update.tokens} tokens: p = {update.p_value:.2g}, above alpha "
                 f"{detector.alpha:g}. That does not show that a person wrote it."
             )
         payload = "The id is not certain" if update.payload is None else f"The id is {update.payload}"
+        payload += f" ({printable(update.label)})" if update.label else ""
         return (
             f"Marked under key {update.key_id}: p = {update.p_value:.2g} in {update.tokens} tokens, "
             f"within alpha {detector.alpha:g}. {payload}."

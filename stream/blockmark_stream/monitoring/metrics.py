@@ -77,7 +77,7 @@ class _Metrics(abc.ABC):
 
         keys()
         self.registry.register(_Gauges("blockmark_key_info", "The keys in use.", ["key", "scheme"], keys))
-        broken = Gauge("keyring_broken", "1 while the keyring file cannot be used.", **self._own)
+        broken = Gauge("keyring_broken", "1 while the keyring or the issued list cannot be used.", **self._own)
         broken.set_function(lambda: keyring.broken)
 
     @abc.abstractmethod

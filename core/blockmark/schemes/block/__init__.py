@@ -1,17 +1,21 @@
-"""The block scheme: every block of tokens spells a designated codeword, one bit a token."""
+"""The block scheme: every block of tokens spells a designated codeword, one symbol a token."""
 
+import math
 from typing import Annotated, Self
 
 import msgspec
 
-from blockmark.codes import DEFAULT_CODE, Code
+from blockmark import bounds
+from blockmark.codes import DEFAULT_CODE, Code, build_code
 from blockmark.errors import ConfigError
 from blockmark.schemes.base import Marker, Question, Scorer
-from blockmark.schemes.block.schedule import BlockMarker, Schedule
+from blockmark.schemes.bias import MAX_DELTA, check_delta, describe_bias, typical_error
+from blockmark.schemes.block.schedule import MAX_POSITIONS, BlockMarker, BlockSchedule
 from blockmark.text.tokenizer import Tokenizer
 
 DEFAULT_DELTA = 3.0
-MAX_DELTA = 30.0
+# Up to this size, a blind detector tries every payload. Beyond it, it decodes.
+ENUMERATED_BITS = 12
 
 
 class Block(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag="block", tag_field="name"):
@@ -28,9 +32,8 @@ class Block(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag="block"
         code: str = DEFAULT_CODE,
         payload_bits: int | None = None,
     ) -> Self:
-        if not 0 < delta <= MAX_DELTA:
-            raise ConfigError(f"delta must be above 0 and at most {MAX_DELTA:g}, not {delta}")
-        built = Code.build(code)
+        check_delta(delta)
+        built = build_code(code)
         if payload_bits not in (None, built.message_bits):
             raise ConfigError(f"code {code} carries {built.message_bits} payload bits, not {payload_bits}")
         return cls(delta, hard, built)
@@ -44,21 +47,55 @@ class Block(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag="block"
         return 1 << self.code.message_bits
 
     @property
+    def bias(self) -> float:
+        return math.inf if self.hard else self.delta
+
+    @property
     def advice(self) -> str:
-        return "Real texts need about 100 tokens. To watch short or edited posts, use --scheme weave."
+        return "To watch short or edited posts, use --scheme weave."
+
+    @property
+    def warning(self) -> str | None:
+        if _works(self.code, self.bias):
+            return None
+        enough = next((delta for delta in range(1, 11) if _works(self.code, delta)), None)
+        return (
+            f"{self.code.name} cannot work at {describe_bias(self.bias)}: about "
+            f"{typical_error(self.bias, self.code.alphabet):.0%} of tokens would be off target, and most ids "
+            f"would not be found blind. Use {f'--delta {enough} or more' if enough else '--hard'}, or a smaller K."
+        )
 
     def describe(self) -> str:
-        return f"{self.code.name}, {'hard' if self.hard else f'delta {self.delta:g}'}"
+        return f"{self.code.name}, {describe_bias(self.bias)}"
+
+    def schedule(self, secret: bytes, tokenizer: Tokenizer) -> BlockSchedule:
+        return BlockSchedule(secret, self.code, tokenizer.size, self.bias)
 
     def marker(self, secret: bytes, tokenizer: Tokenizer) -> Marker:
-        return BlockMarker(Schedule(secret, self.code, tokenizer.size), self.delta, hard=self.hard)
+        return BlockMarker(self.schedule(secret, tokenizer), self.bias)
 
     def scorer(self, secret: bytes, tokenizer: Tokenizer, question: Question) -> Scorer:
         # Importing Numba takes half a second, which key management and generation need not pay.
-        from blockmark.schemes.block.calibrated import CalibratedScorer
+        from blockmark.schemes.block.finder import CodewordFinder
         from blockmark.schemes.block.paper import PaperScorer
+        from blockmark.schemes.lattice.scorer import LatticeScorer
 
-        schedule = Schedule(secret, self.code, tokenizer.size)
-        if question.rule == "paper":
-            return PaperScorer(schedule, question)
-        return CalibratedScorer(schedule, question)
+        schedule = self.schedule(secret, tokenizer)
+        if question.paper:
+            return PaperScorer(schedule, question.paper, question.issued)
+        decodes = question.issued is None and self.code.message_bits > ENUMERATED_BITS
+        return LatticeScorer(schedule, question, CodewordFinder(schedule) if decodes else None)
+
+
+def _works(code: Code, delta: float) -> bool:
+    """Whether a typical unedited text of one schedule's length gives up its id blind, at alpha 1e-6."""
+    error, blocks = typical_error(delta, code.alphabet), MAX_POSITIONS // code.length
+    evidence = blocks * code.length * bounds.divergence(1 - error, 1 / code.alphabet)
+    if evidence < 1.2 * math.log(1e6 * 2**code.message_bits):
+        return False
+    # The decoder sees each symbol's majority over the blocks. With two sides, a tie is as good as one vote less.
+    voters = blocks - 1 + blocks % 2
+    outvoted = bounds.at_least(voters // 2 + 1, voters, error)
+    # A soft decoder reaches well beyond the radius.
+    reach = max(code.radius, len(code.checks) // 5)
+    return code.message_bits <= ENUMERATED_BITS or bounds.block_success(code.length, reach, outvoted) > 0.5

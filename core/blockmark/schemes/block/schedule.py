@@ -1,48 +1,59 @@
-"""Which bit each position asks for and which bit each token gives. This is the format of marked text."""
+"""Which symbol each position asks for and which each token gives. This is the format of marked text."""
 
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from blockmark.codes import Code
-from blockmark.prf import keyed_bytes, keyed_permutation
+from blockmark.prf import Permutation, keyed_bytes
+from blockmark.schemes.bias import relative_strength
+from blockmark.schemes.lattice import Symbols
+from blockmark.text.tokenizer import Tokens
 
-# The schedule repeats after this many blocks, so one byte holds a token's bit for each of them.
-BLOCKS = 8
+# The schedule repeats after as many whole blocks as fit, so that a detector can search all of it.
+MAX_POSITIONS = 256
 
 
-class Schedule:
-    """Block j asks for encode(permute(payload) XOR mask j) XOR pad j.
+class BlockSchedule:
+    """Block j asks for encode(permute(payload) XOR mask j) XOR pad j."""
 
-    `splits` has shape (vocabulary,): bit j of a token's byte is its side of block j's split.
-    `bits` has shape (payloads, length).
-    """
-
-    def __init__(self, secret: bytes, code: Code, vocabulary: int) -> None:
+    def __init__(self, secret: bytes, code: Code, vocabulary: int, delta: float) -> None:
         self.code = code
-        self.length = BLOCKS * code.length
-        self.splits = keyed_bytes(secret, "block/split", vocabulary)
-        payloads = 1 << code.message_bits
-        masks = keyed_bytes(secret, "block/mask", 8 * BLOCKS).view(">u8") % payloads
-        messages = keyed_permutation(secret, "block/payload", payloads)[:, None] ^ masks.astype(np.intp)
+        self.blocks = MAX_POSITIONS // code.length
+        self.block_length = self.word_length = code.length
+        self.length = self.blocks * code.length
+        self.alphabet, self.radius, self.payload_count = code.alphabet, code.radius, 1 << code.message_bits
+        self.strength = relative_strength(delta, code.alphabet)
+        self.permutation = Permutation(secret, "block/payload", code.message_bits)
+        low_bits = np.uint8(code.alphabet - 1)
+        self.splits = keyed_bytes(secret, "block/split", vocabulary * self.blocks).reshape(vocabulary, -1) & low_bits
+        masks = keyed_bytes(secret, "block/mask", 16 * self.blocks).reshape(-1, 16)
         # Without the pad, a rotated codeword of a cyclic code would be another payload's codeword.
-        pad = keyed_bytes(secret, "block/pad", self.length) & 1
-        self.bits = code.encode(messages).reshape(payloads, self.length) ^ pad
+        pad = keyed_bytes(secret, "block/pad", self.length) & low_bits
+        self.offsets = code.encode([int.from_bytes(mask) % self.payload_count for mask in masks]).ravel() ^ pad
+        """What message 0 asks for. The code is linear, so any other adds its codeword to every block."""
+
+    def sides(self, tokens: Tokens, before: int) -> Symbols:
+        # An id beyond this key's vocabulary belongs to another tokenizer. Any fixed side is fair.
+        return self.splits.take(tokens, axis=0, mode="clip")
+
+    def wanted(self, payloads: Sequence[int]) -> Symbols:
+        return np.tile(self.code.encode(self.permutation.forward(payloads)), self.blocks) ^ self.offsets
 
 
 class BlockMarker:
     """The paper's Algorithm 1."""
 
-    def __init__(self, schedule: Schedule, delta: float, *, hard: bool) -> None:
+    def __init__(self, schedule: BlockSchedule, delta: float) -> None:
+        self.delta = delta
         self._schedule = schedule
-        sides = schedule.splits >> np.arange(BLOCKS, dtype=np.uint8)[:, None] & 1
-        on_target = (sides[:, None] == np.arange(2)[:, None]).reshape(2 * BLOCKS, -1)
-        self.boosts = np.where(on_target, *((0.0, -np.inf) if hard else (delta, 0.0))).astype(np.float32)
+        self._splits = schedule.splits.T.copy()
+        self._wanted: dict[int, list[int]] = {}
 
-    def choose(self, payloads: Sequence[int], positions: Sequence[int]) -> list[int]:
-        schedule = self._schedule
-        places = (position % schedule.length for position in positions)
-        return [
-            2 * (place // schedule.code.length) + int(schedule.bits[payload, place])
-            for payload, place in zip(payloads, places, strict=True)
-        ]
+    def favoured(self, payload: int, text: Sequence[int]) -> NDArray[np.bool_]:
+        if payload not in self._wanted:
+            self._wanted[payload] = self._schedule.wanted([payload])[0].tolist()
+        place = len(text) % self._schedule.length
+        split: Symbols = self._splits[place // self._schedule.block_length]
+        return np.equal(split, self._wanted[payload][place])

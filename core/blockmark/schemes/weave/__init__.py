@@ -33,6 +33,10 @@ class Weave(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag="weave"
     def advice(self) -> str:
         return "Real texts need about 64 tokens, and fewer with fewer --payload-bits or a list of issued --payloads."
 
+    @property
+    def warning(self) -> str | None:
+        return None
+
     def describe(self) -> str:
         return f"{self.payload_bits} bits"
 
@@ -40,8 +44,8 @@ class Weave(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag="weave"
         return WeaveMarker(Pattern(secret, self.payload_bits))
 
     def scorer(self, secret: bytes, tokenizer: Tokenizer, question: Question) -> Scorer:
-        if question.rule == "paper":
+        if question.paper:
             raise ConfigError("the paper's rule is for block keys, and this keyring has a weave key")
         from blockmark.schemes.weave.scorer import WeaveScorer
 
-        return WeaveScorer(Pattern(secret, self.payload_bits), question)
+        return WeaveScorer(Pattern(secret, self.payload_bits), tokenizer, question)

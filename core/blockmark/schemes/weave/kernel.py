@@ -9,12 +9,10 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-from blockmark.schemes.base import NO_TOKEN
+from blockmark.schemes.weave.bets import WEIGHTS
+from blockmark.schemes.weave.contexts import BLOCK, REACH
 from blockmark.schemes.weave.pattern import SYMBOL_PART, VALUES
 
-BLOCK = 31
-# A run has at most this many blocks, and no context is scored twice within that distance.
-REACH = 16
 FIRST_BLOCK_PRIOR = 0.7
 # Two ids are mixed if the symbols' second values, beyond what luck gives, have this much support together.
 # Symbols of two ids seldom satisfy the XOR, so less is put down to luck when the XOR has overruled one.
@@ -26,15 +24,6 @@ _CAP = 1e250
 _NEGLIGIBLE = 1e-7
 _HOPELESS = 100.0
 
-# The density of a marked token's number u is a mixture of these powers of u.
-_POWERS = (0, 2, 8, 32, 128)
-_SHARES = (0.58, 0.11, 0.125, 0.09, 0.095)
-_NUMBERS = (np.arange(256) + 0.5) / 256
-# Scaled so that the mean over the 256 bytes stays below 1 despite rounding.
-_W0, _W2, _W8, _W32, _W128 = (
-    np.float32(0.99999 * share / np.mean(_NUMBERS**power)) for share, power in zip(_SHARES, _POWERS, strict=True)
-)
-
 
 @njit(inline="always")
 def _fourth_power(x: Any) -> Any:
@@ -42,52 +31,20 @@ def _fourth_power(x: Any) -> Any:
 
 
 @njit(inline="always")
-def _density(byte: int) -> Any:
-    u = (np.float32(byte) + np.float32(0.5)) * np.float32(1 / 256)
-    u2 = u * u
-    # The floors keep the higher powers from turning subnormal, which is slow.
-    u8 = max(_fourth_power(u2), np.float32(1e-9))
-    u32 = max(_fourth_power(u8), np.float32(1e-9))
-    return _W0 + _W2 * u2 + _W8 * u8 + _W32 * u32 + _W128 * _fourth_power(u32)
+def _density(byte: int, weights: Any) -> Any:
+    u4 = _fourth_power((np.float32(byte) + np.float32(0.5)) * np.float32(1 / 256))
+    # The floor keeps the higher power from turning subnormal, which is slow.
+    return weights[0] + weights[1] * u4 + weights[2] * _fourth_power(_fourth_power(max(u4, np.float32(0.01))))
+
+
+@njit(inline="always")
+def _weights(bet: int) -> Any:
+    return WEIGHTS[bet, 0], WEIGHTS[bet, 1], WEIGHTS[bet, 2]
 
 
 @njit(cache=True)
-def density(byte: int) -> Any:
-    return _density(byte)
-
-
-@njit(cache=True, nogil=True)
-def cipher_inputs(tokens: Any, first: int, start: int) -> Any:
-    """The AES inputs (n, 5, 4) and places (n,) of the tokens from place `start` on that have a new context.
-
-    `tokens` begins at place `first`, which is 0 or at least REACH blocks and two tokens before `start`.
-    NO_TOKEN parts two pooled posts.
-    """
-    size = 64
-    while size < 2 * len(tokens):
-        size *= 2
-    contexts, last_seen = np.empty(size, np.uint64), np.full(size, -1, np.int32)
-    inputs = np.empty((len(tokens), SYMBOL_PART + 1, 4), np.uint32)
-    places = np.empty(len(tokens), np.int64)
-    count, before, last = 0, np.uint32(NO_TOKEN), np.uint32(NO_TOKEN)
-    for index in range(len(tokens)):
-        if tokens[index] == NO_TOKEN:
-            before = last = np.uint32(NO_TOKEN)
-            continue
-        context = np.uint64(before) << np.uint64(32) | np.uint64(last)
-        slot = np.int64(context * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(40)) & size - 1
-        while last_seen[slot] >= 0 and contexts[slot] != context:
-            slot = slot + 1 & size - 1
-        if first + index >= start and (last_seen[slot] < 0 or index - last_seen[slot] > REACH * BLOCK):
-            for part in range(SYMBOL_PART + 1):
-                inputs[count, part, 0], inputs[count, part, 1] = before, last
-                inputs[count, part, 2], inputs[count, part, 3] = tokens[index], part
-            inputs[count, SYMBOL_PART, 2] = NO_TOKEN
-            places[count] = first + index
-            count += 1
-        contexts[slot], last_seen[slot] = context, index
-        before, last = last, tokens[index]
-    return inputs[:count], places[:count]
+def density(byte: int, bet: int) -> Any:
+    return _density(byte, _weights(bet))
 
 
 @njit(inline="always")
@@ -158,10 +115,48 @@ def _over_issued(run: Any, issued: Any) -> Any:
     return total / len(issued), best, leader
 
 
+@njit(inline="always")
+def _block_factors(keyed: Any, places: Any, bets: Any, count: int, base: int, blocks: int) -> Any:
+    """What each block from `base` on multiplies each value of `count` symbols by, and each token's symbol."""
+    symbols = np.empty(len(places), np.uint8)
+    factors = np.ones((blocks - base, count, VALUES), np.float32)
+    for index in range(len(places)):
+        word = np.uint32(0)
+        for byte in range(4):
+            word |= np.uint32(keyed[index, 16 * SYMBOL_PART + byte]) << np.uint32(8 * byte)
+        symbol = symbols[index] = np.uint32(word) % np.uint32(count)
+        block = np.uint64(places[index]) // np.uint64(BLOCK) - np.uint64(base)
+        weights = _weights(bets[index])
+        for value in range(VALUES):
+            factors[block, symbol, value] *= _density(keyed[index, value], weights)
+    return factors, symbols
+
+
+@njit(inline="always")
+def _look(factors: Any, base: int, look: int, sizes: Any, issued: Any, run: Any, best_run: Any, leader: Any) -> Any:
+    """The evidence of the best run that ends with block `look`, its start, and what `_over_ids` says of it."""
+    run[:] = 1
+    best, best_start, blind, share = 0.0, look, 0.0, 0.0
+    for start in range(look, max(look - REACH, -1), -1):
+        # A bound on the mean over ids, which are one in `sizes[-1]` of the rows of symbols.
+        here = _grow(run, factors[start - base], sizes) * sizes[-1] * _start_prior(start)
+        if len(issued):
+            hopeful = here * sizes[:-1].prod() > _HOPELESS * len(issued)
+            here = _over_issued(run, issued)[0] * _start_prior(start) if hopeful else 0.0
+        if here > max(best, _HOPELESS):
+            best, best_start = here, start
+            best_run[:] = run
+    if best:
+        blind, share = _over_ids(best_run, sizes, leader)
+        best = best if len(issued) else blind * _start_prior(best_start)
+    return best, best_start, blind, share
+
+
 @njit(cache=True, nogil=True, error_model="numpy")
 def weigh(
-    outputs: Any,
+    keyed: Any,
     places: Any,
+    bets: Any,
     sizes: Any,
     issued: Any,
     first_look: int,
@@ -172,48 +167,25 @@ def weigh(
 ) -> Any:
     """Looks after block `first_look` and each later one, up to token `end`.
 
-    outputs: the AES outputs as bytes. sizes: each symbol's number of values. issued: (n, symbols), or empty.
+    keyed: (n, 80), the AES outputs. sizes: each symbol's number of values. issued: (n, symbols), or empty.
     previous: the evidence at the look before. Returns each look's evidence and, for the looks with `enough`
     at which it rose or the text `closes`, a finding and the confidence in its id. A finding is the look, the span's
     start and end, the bits of `_matched`, and the id's symbols but the last, one a byte.
     """
     base, blocks = max(first_look - REACH + 1, 0), -(-end // BLOCK)
-    keyed = np.frombuffer(outputs, np.uint8).reshape(len(places), 16 * (SYMBOL_PART + 1))
-    symbols = np.empty(len(places), np.uint8)
-    factors = np.ones((blocks - base, len(sizes), VALUES), np.float32)
-    for index in range(len(places)):
-        word = np.uint32(0)
-        for byte in range(4):
-            word |= np.uint32(keyed[index, 16 * SYMBOL_PART + byte]) << np.uint32(8 * byte)
-        symbol = symbols[index] = np.uint32(word) % np.uint32(len(sizes))
-        block = np.uint64(places[index]) // np.uint64(BLOCK) - np.uint64(base)
-        for value in range(VALUES):
-            factors[block, symbol, value] *= _density(keyed[index, value])
+    factors, symbols = _block_factors(keyed, places, bets, len(sizes), base, blocks)
     evidence = np.zeros(blocks - first_look)
     findings, confidences, found = np.empty((len(evidence), 5), np.int64), np.zeros(len(evidence)), 0
     run, best_run = np.empty((len(sizes), VALUES)), np.empty((len(sizes), VALUES))
     leader = np.empty(len(sizes), np.uint8)
     for look in range(first_look, blocks):
-        run[:] = 1
-        best, best_start = 0.0, look
-        for start in range(look, max(look - REACH, -1), -1):
-            # A bound on the mean over ids, which are one in `sizes[-1]` of the rows of symbols.
-            here = _grow(run, factors[start - base], sizes) * sizes[-1] * _start_prior(start)
-            if len(issued):
-                hopeful = here * sizes[:-1].prod() > _HOPELESS * len(issued)
-                here = _over_issued(run, issued)[0] * _start_prior(start) if hopeful else 0.0
-            if here > max(best, _HOPELESS):
-                best, best_start = here, start
-                best_run[:] = run
-        if best:
-            blind, share = _over_ids(best_run, sizes, leader)
-            best = best if len(issued) else blind * _start_prior(best_start)
+        best, best_start, blind, share = _look(factors, base, look, sizes, issued, run, best_run, leader)
         evidence[look - first_look] = best
         last = closes and look == blocks - 1
         if best >= enough and (best > previous or last):
             confidence = _confidence(best_run, sizes, issued, leader, blind, share, _start_prior(best_start))
             limits = (max(best_start - 1, look - REACH + 1, 0) * BLOCK, min(look * BLOCK + BLOCK, end))
-            span = _span(keyed, places, symbols, leader, limits, last)
+            span = _span(keyed, places, bets, symbols, leader, limits, last)
             matched = _matched(factors[: look + 1 - base], leader, span, look)
             packed = 0
             for place in range(len(leader) - 1):
@@ -224,6 +196,23 @@ def weigh(
             found += 1
         previous = best
     return evidence, findings[:found], confidences[:found]
+
+
+@njit(cache=True, nogil=True, error_model="numpy")
+def screen(
+    keyed: Any, places: Any, bets: Any, counts: Any, lengths: Any, sizes: Any, issued: Any, enough: float
+) -> Any:
+    """The highest evidence of each of some whole texts, or the first that is `enough`."""
+    highest, leader = np.zeros(len(lengths)), np.empty(len(sizes), np.uint8)
+    run, best_run = np.empty((len(sizes), VALUES)), np.empty((len(sizes), VALUES))
+    for text, length in enumerate(lengths):
+        own = slice(counts[text], counts[text + 1])
+        factors, _ = _block_factors(keyed[own], places[own], bets[own], len(sizes), 0, -(-length // BLOCK))
+        for look in range(len(factors)):
+            highest[text] = max(highest[text], _look(factors, 0, look, sizes, issued, run, best_run, leader)[0])
+            if highest[text] >= enough:
+                break
+    return highest
 
 
 @njit(inline="always")
@@ -247,7 +236,7 @@ def _confidence(run: Any, sizes: Any, issued: Any, leader: Any, blind: float, sh
 
 
 @njit(inline="always")
-def _span(keyed: Any, places: Any, symbols: Any, leader: Any, limits: Any, closes: bool) -> Any:
+def _span(keyed: Any, places: Any, bets: Any, symbols: Any, leader: Any, limits: Any, closes: bool) -> Any:
     """The stretch within `limits` that favours the leader most, by Kadane's algorithm on likelihood ratios."""
     low, high = limits
     start, ratio = low, np.exp(_AT_EDGE) if low == 0 else 1.0
@@ -255,7 +244,7 @@ def _span(keyed: Any, places: Any, symbols: Any, leader: Any, limits: Any, close
     for index in range(np.searchsorted(places, low), np.searchsorted(places, high)):
         if ratio < 1:
             start, ratio = places[index], 1.0
-        ratio = min(ratio * _density(keyed[index, leader[symbols[index]]]), _CAP)
+        ratio = min(ratio * _density(keyed[index, leader[symbols[index]]], _weights(bets[index])), _CAP)
         if ratio >= best:
             best, span = ratio, (start, places[index] + 1)
     return (start, high) if closes and ratio * np.exp(_AT_EDGE) > best else span

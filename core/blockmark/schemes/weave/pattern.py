@@ -1,16 +1,20 @@
 """Which symbol each token carries, and which tokens each value prefers. This is the format of marked text."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
 from blockmark.prf import BlockCipher, Permutation
-from blockmark.schemes.base import NO_TOKEN
+from blockmark.schemes.base import NO_TOKEN, Context
 
 MAX_PAYLOAD_BITS = 48
 SYMBOL_BITS = 6
 VALUES = 1 << SYMBOL_BITS
-# An AES input is four little-endian words: two of context, the token, and a part. Parts 0 to 3 give one byte
-# for each of a symbol's values. This part, with NO_TOKEN, gives a word that picks the symbol.
+# A token's context is the two tokens before it, and how many of this many earlier tokens had the same two.
+MEMORY = 248
+# An AES input is four little-endian words: those two tokens, the token, and 256 times that count plus a part.
+# Parts 0 to 3 give one byte for each of a symbol's values. This part, with NO_TOKEN, picks the symbol.
 SYMBOL_PART = 4
 # The mark chooses among this many fresh draws from the model, so that one prompt does not give one text.
 DRAWS = 512
@@ -30,16 +34,16 @@ class Pattern:
         self._shifts = np.cumsum(self._widths) - self._widths
         self._permutation = Permutation(secret, "weave/payload", payload_bits)
 
-    def symbols_of(self, payloads: NDArray[np.int64]) -> NDArray[np.uint8]:
+    def symbols_of(self, payloads: Sequence[int]) -> NDArray[np.uint8]:
         """From (n,) to (n, symbols)."""
-        shuffled = self._permutation.forward(payloads)
+        shuffled = np.array(self._permutation.forward(payloads), np.int64)
         symbols = shuffled[:, None] >> self._shifts & self.sizes[:-1] - 1
         return np.column_stack([symbols, np.bitwise_xor.reduce(symbols, axis=1)]).astype(np.uint8)
 
     def payload_of(self, symbols: bytes) -> int:
         """From its symbols without the last."""
-        shuffled = (np.frombuffer(symbols, np.uint8).astype(np.int64) << self._shifts).sum(keepdims=True)
-        return int(self._permutation.backward(shuffled)[0])
+        shuffled = (np.frombuffer(symbols, np.uint8).astype(np.int64) << self._shifts).sum()
+        return self._permutation.backward([int(shuffled)])[0]
 
 
 class WeaveMarker:
@@ -49,23 +53,33 @@ class WeaveMarker:
         self._pattern = pattern
         self._symbols: dict[int, list[int]] = {}
 
+    def context(self, text: Sequence[int]) -> Context:
+        recent = [NO_TOKEN, NO_TOKEN, *text[-MEMORY - 2 :]][-MEMORY - 2 :]
+        before, last = recent[-2:]
+        repeats, at = 0, 0
+        for _ in range(recent.count(last) - 1):
+            at = recent.index(last, at) + 1
+            repeats += at > 1 and recent[at - 2] == before
+        return before, last, repeats
+
     def pick(
         self,
         payload: int,
-        context: tuple[int, int],
+        context: Context,
         tokens: NDArray[np.intp],
         chances: NDArray[np.float64],
         rng: np.random.Generator,
     ) -> int:
         if payload not in self._symbols:
-            self._symbols[payload] = self._pattern.symbols_of(np.array([payload]))[0].tolist()
+            self._symbols[payload] = self._pattern.symbols_of([payload])[0].tolist()
         symbols, cipher = self._symbols[payload], self._pattern.cipher
-        selector = cipher.encrypt(np.array([*context, NO_TOKEN, SYMBOL_PART], "<u4"))
+        before, last, repeats = context
+        selector = cipher.encrypt(np.array([before, last, NO_TOKEN, 256 * repeats + SYMBOL_PART], "<u4"))
         part, place = divmod(symbols[int.from_bytes(selector[:4], "little") % len(symbols)], 16)
         counts = rng.multinomial(DRAWS, chances)
         drawn = np.flatnonzero(counts)
         inputs = np.empty((len(drawn), 4), "<u4")
-        inputs[:] = (*context, 0, part)
+        inputs[:] = (before, last, 0, 256 * repeats + part)
         inputs[:, 2] = tokens[drawn]
         # The key gives a number's first byte. Fresh randomness below it makes it exactly uniform.
         uniform = (np.frombuffer(cipher.encrypt(inputs), np.uint8)[place::16] + (1 - rng.random(len(drawn)))) / 256

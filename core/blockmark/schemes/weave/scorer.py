@@ -1,7 +1,10 @@
 """Turns the kernel's looks into readings. A stream's state is only what has been concluded so far."""
 
 import functools
+import itertools
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -16,16 +19,18 @@ from blockmark.schemes.base import (
     Window,
     add_span,
 )
-from blockmark.schemes.weave.kernel import BLOCK, FIRST_BLOCK_PRIOR, REACH, cipher_inputs, density, weigh
+from blockmark.schemes.weave.bets import WEIGHTS, token_kinds
+from blockmark.schemes.weave.contexts import BLOCK, HISTORY, REACH, cipher_inputs
+from blockmark.schemes.weave.kernel import FIRST_BLOCK_PRIOR, screen, weigh
 from blockmark.schemes.weave.pattern import Pattern
-from blockmark.text.tokenizer import Tokens
+from blockmark.text.tokenizer import Tokenizer, Tokens
 
 # Spans and blocks are credited only above this evidence.
 SUPPORTED = 1e4
-# A longer list is used only to name ids: searching it would cost much, and gain under 8 nats at 24 bits.
-MAX_SEARCHED_IDS = 10_000
 # Looks per call of the kernel, which bounds its memory.
 _LOOKS_AT_ONCE = 256
+# Whole texts are screened in groups whose keyed numbers stay in the processor's cache.
+_TEXTS_AT_ONCE = 16
 
 
 class _State(msgspec.Struct, array_like=True):
@@ -58,29 +63,53 @@ class _Pool(msgspec.Struct, array_like=True):
 
 
 def _first_needed(look: int) -> int:
-    """A look needs the blocks within reach, and the contexts within reach of those."""
-    return max((look + 1 - 2 * REACH) * BLOCK - 2, 0)
+    return max((look + 1 - REACH) * BLOCK - HISTORY, 0)
 
 
 class WeaveScorer:
     block_length = BLOCK
 
-    def __init__(self, pattern: Pattern, question: Question) -> None:
-        self._cipher, self._sizes = pattern.cipher, pattern.sizes
+    def __init__(self, pattern: Pattern, tokenizer: Tokenizer, question: Question) -> None:
+        self._cipher, self._sizes, self._kinds = pattern.cipher, pattern.sizes, token_kinds(tokenizer)
         self._threshold, self._enough = question.threshold, min(SUPPORTED, question.threshold / 2)
         ids = int(self._sizes[:-1].prod())
-        self._issued = None if question.issued is None else {payload for payload in question.issued if payload < ids}
-        searched = sorted(self._issued) if self._issued and len(self._issued) <= MAX_SEARCHED_IDS else []
-        self._searched = pattern.symbols_of(np.array(searched, np.int64)) if searched else np.empty((0, 0), np.uint8)
+        issued = [payload for payload in question.issued or () if payload < ids]
+        self._searched = pattern.symbols_of(issued) if issued else np.empty((0, 0), np.uint8)
+        self._none_issued = question.issued is not None and not issued
         self._payload_of = functools.lru_cache(1 << 16)(
             lambda symbols: pattern.payload_of(symbols.to_bytes(len(self._sizes) - 1, "little"))
         )
-        needed = question.threshold * (len(searched) or ids) / FIRST_BLOCK_PRIOR
-        self.shortest = 1 << 62 if self._issued == set() else math.ceil(math.log(needed, density(255)))
-        self.read_whole(Window(np.frombuffer(bytes(4), np.uint32), 0, int))  # loads the kernels
+        needed = question.threshold * (len(issued) or ids) / FIRST_BLOCK_PRIOR
+        self.shortest = 1 << 62 if self._none_issued else math.ceil(math.log(needed, WEIGHTS.sum(axis=1).max()))
+        self.read_whole([Window(np.zeros(1, np.uint32), 0, int)] * 2)  # loads the kernels
+        self.pool(b"", np.zeros(1, np.uint32))
 
-    def read_whole(self, window: Window) -> Reading:
-        return self._read(_State(), window, final=True, each_block=False)[0]
+    def read_whole(self, windows: Sequence[Window]) -> list[Reading]:
+        readings = []
+        for at in range(0, len(windows), _TEXTS_AT_ONCE):
+            some = windows[at : at + _TEXTS_AT_ONCE]
+            for window, evidence in zip(some, self._screen([window.tokens for window in some]), strict=True):
+                count = len(window.tokens)
+                if evidence < self._enough:  # nearly every text
+                    readings.append(Reading(count, evidence, count // BLOCK))
+                else:
+                    readings += self._read(_State(), window, final=True, each_block=False)
+        return readings
+
+    def _screen(self, texts: list[Tokens]) -> list[float]:
+        """Each text's evidence, or infinity for all if they are better read one by one."""
+        lengths = [len(tokens) for tokens in texts]
+        if len(texts) == 1 or max(lengths) > _LOOKS_AT_ONCE * BLOCK:
+            return [math.inf] * len(texts)
+        keyed = self._keyed(np.concatenate(texts), [0, *itertools.accumulate(lengths)], 0, 0)
+        highest: list[float] = screen(*keyed, np.array(lengths), self._sizes, self._searched, self._enough).tolist()
+        return highest
+
+    def _keyed(self, tokens: Tokens, bounds: list[int], first: int, start: int) -> tuple[Any, ...]:
+        """As `cipher_inputs`, with the AES outputs in place of its inputs."""
+        inputs, *scored = cipher_inputs(tokens, np.array(bounds), self._kinds, first, start)
+        outputs = np.frombuffer(self._cipher.encrypt(inputs) if len(inputs) else b"", np.uint8)
+        return outputs.reshape(len(inputs), 16 * inputs.shape[1]), *scored
 
     def read(self, state: bytes, window: Window, *, final: bool) -> tuple[list[Reading], bytes, int]:
         known = msgspec.msgpack.decode(state, type=_State) if state else _State()
@@ -107,12 +136,11 @@ class WeaveScorer:
             first_look = min(state.blocks, (goal - 1) // BLOCK)
             end = min((first_look + _LOOKS_AT_ONCE) * BLOCK, goal)
             first = _first_needed(first_look)
-            tokens = window.tokens[first - window.first : end - window.first]
-            inputs, places = cipher_inputs(tokens, first, max(first_look + 1 - REACH, 0) * BLOCK)
-            outputs = self._cipher.encrypt(inputs) if len(places) else b""
+            tokens = window.tokens[first - window.first : end - window.first].copy()  # writable, like a batch
+            *keyed, _ = self._keyed(tokens, [0, len(tokens)], first, max(first_look + 1 - REACH, 0) * BLOCK)
             closes = final and end == total
             looks, findings, confidences = weigh(
-                outputs, places, self._sizes, self._searched, first_look, end, closes, state.previous, self._enough
+                *keyed, self._sizes, self._searched, first_look, end, closes, state.previous, self._enough
             )
             if not (each_block or len(findings) or state.recent):  # nearly every text
                 evidence = looks.tolist()
@@ -153,10 +181,9 @@ class WeaveScorer:
             spans = add_span(spans, window.locate(start), window.locate(end))
         shown = min(state.blocks, BLOCK_MAP_LENGTH)
         block_map = f"{state.recent:0{shown}b}" if shown else ""
-        payload = None if state.two_ids or not state.confidence else self._payload_of(state.symbols)
-        if payload is None or (self._issued is not None and payload not in self._issued):
+        if state.two_ids or not state.confidence or self._none_issued:
             return Reading(tokens, evidence, state.blocks, state.matched, block_map, spans)
-        confidence = math.floor(min(state.confidence, 1) * 1e6) / 1e6
+        payload, confidence = str(self._payload_of(state.symbols)), math.floor(min(state.confidence, 1) * 1e6) / 1e6
         return Reading(tokens, evidence, state.blocks, state.matched, block_map, spans, payload, confidence)
 
 

@@ -21,11 +21,14 @@ function element(tag, className, text) {
   return Object.assign(document.createElement(tag), { className, textContent: text ?? "" });
 }
 
+// An id may have more digits than a JavaScript number holds.
+const exactIds = (name, value, context) => (name === "payload" && value !== null ? (context?.source ?? value) : value);
+
 async function request(path, options = {}) {
   const headers = token ? { Authorization: `Bearer ${token}` } : {};
   const response = await fetch(path, { ...options, headers });
   byId("login").hidden = response.status !== 401;
-  const body = await response.json();
+  const body = JSON.parse(await response.text(), exactIds);
   if (!response.ok) throw new Error(body.message);
   return body;
 }
@@ -75,14 +78,14 @@ function streamCells({ update }) {
 }
 
 function alertCells({ update, time }) {
-  const payload = update.payload === null ? "id unsure" : `id ${update.payload}`;
+  const payload = update.payload === null ? "id unsure" : (update.label ?? `id ${update.payload}`);
   return [element("span", "", payload), element("span", "verdict", new Date(time * 1000).toLocaleTimeString())];
 }
 
 function reasonFor(result) {
   const pooled = result.posts === undefined ? "" : ` in ${result.posts} posts`;
   const evidence = `p = ${result.p_value < 0.01 ? result.p_value.toExponential(1) : result.p_value} after ${result.tokens} tokens${pooled}`;
-  const payload = result.payload === null ? "The id is not certain" : `The id is ${result.payload}`;
+  const payload = result.payload === null ? "The id is not certain" : `The id is ${result.payload}${result.label ? ` (${result.label})` : ""}`;
   const reason = {
     watermarked: `Marked under key ${result.key_id}: ${evidence}. ${payload}.`,
     pending: `Still arriving: ${evidence}.`,

@@ -5,7 +5,7 @@ A cell holds the summed weight of the paths that wait at its position. For each 
     reach[s] = cell[s] + deletion * reach[s - 1]
     cell'[s] = insertion * cell[s] + (hit or miss) * reach[s - 1]
 
-with `hit` if the token gives the bit that position s - 1 asks for.
+with `hit` if the token gives the symbol that position s - 1 asks for.
 """
 
 from typing import Any
@@ -13,15 +13,14 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-from blockmark.schemes.block.lanes import WIDTH, choose, load, minimum, multiply_add, splat, store
-from blockmark.schemes.block.schedule import BLOCKS
+from blockmark.schemes.lattice.lanes import WIDTH, choose, load, minimum, multiply_add, splat, store
 
 # Tokens per pass over the cells. Their four recurrences run side by side in registers.
 STRIDE = 4
 # Cells are stored in this unit and capped, which can only lower them. So they stay within float32's
-# normal range without rescaling, for any insertion rate of at least 0.01.
+# normal range without rescaling, for any insertion rate of at least 0.01 and up to 16 symbols.
 UNIT = 1e-28
-_CAP = 1e27
+_CAP = 1e24
 # Between segments, a cell survives if it holds this share of the total. At most 1,024 can.
 SURVIVING_SHARE = 1 / 1024
 
@@ -37,20 +36,17 @@ def lane_factors(hit: Any, miss: Any, insertion: Any, deletion: Any) -> Any:
 
 
 @njit(inline="always")
-def _begin_block(stage: Any, factors: Any, gives_one: int, live: bool) -> Any:
-    """Fixes a token's factors for one block of the schedule. Padding gets 0, and changes nothing."""
+def _stage(factors: Any, live: bool) -> Any:
+    """A token's reach, last factor, hit and miss. Padding gets 0, and changes nothing."""
     zero = splat(np.float32(0))
-    if_one = load(factors, _HIT if gives_one else _MISS) if live else zero
-    if_zero = load(factors, _MISS if gives_one else _HIT) if live else zero
-    return stage[0], stage[1], if_one, if_zero
+    return zero, zero, load(factors, _HIT) if live else zero, load(factors, _MISS) if live else zero
 
 
 @njit(inline="always")
-def _step(cell: Any, wanted: int, deletion: Any, stage: Any) -> Any:
+def _step(cell: Any, hits: int, deletion: Any, stage: Any) -> Any:
     """The formula above, for one token and one position."""
-    reach, factor, if_one, if_zero = stage
-    following = (multiply_add(deletion, reach, cell), choose(wanted, if_one, if_zero), if_one, if_zero)
-    return multiply_add(factor, reach, cell), following
+    reach, factor, hit, miss = stage
+    return multiply_add(factor, reach, cell), (multiply_add(deletion, reach, cell), choose(hits, hit, miss), hit, miss)
 
 
 @njit(inline="always")
@@ -60,24 +56,25 @@ def _leave(ended: Any, stage: Any, scale: Any) -> Any:
 
 
 @njit(inline="always")
-def _pass(cells: Any, wanted: Any, factors: Any, later: Any, sides: Any, count: int, ended: Any) -> Any:
+def _pass(cells: Any, wanted: Any, factors: Any, later: Any, sides: Any, at: int, count: int, ended: Any) -> Any:
     """Advances every position by up to STRIDE tokens. Returns the weight alive and the weight ended."""
     zero, one, cap = splat(np.float32(0)), splat(np.float32(1)), splat(np.float32(_CAP))
     deletion, scale = load(factors, _DELETION), load(factors, _POWERS + count)
-    a = b = c = d = (zero, zero, zero, zero)
+    a, b, c, d = (
+        _stage(factors, True),
+        _stage(factors, count > 1),
+        _stage(factors, count > 2),
+        _stage(factors, count > 3),
+    )
     alive = zero
-    size = len(wanted) // BLOCKS
-    for block in range(BLOCKS):
-        a = _begin_block(a, factors, sides[0] >> block & 1, True)
-        b = _begin_block(b, factors, sides[1] >> block & 1, count > 1)
-        c = _begin_block(c, factors, sides[2] >> block & 1, count > 2)
-        d = _begin_block(d, factors, sides[3] >> block & 1, count > 3)
+    size = len(later) // sides.shape[1]
+    for block in range(sides.shape[1]):
+        of_a, of_b, of_c, of_d = sides[at, block], sides[at + 1, block], sides[at + 2, block], sides[at + 3, block]
         for position in range(np.uint64(block * size), np.uint64(block * size + size)):
-            bits = wanted[position]
-            cell, a = _step(load(cells, position), bits, deletion, a)
-            cell, b = _step(cell, bits, deletion, b)
-            cell, c = _step(cell, bits, deletion, c)
-            cell, d = _step(cell, bits, deletion, d)
+            cell, a = _step(load(cells, position), wanted[position, of_a], deletion, a)
+            cell, b = _step(cell, wanted[position, of_b], deletion, b)
+            cell, c = _step(cell, wanted[position, of_c], deletion, c)
+            cell, d = _step(cell, wanted[position, of_d], deletion, d)
             cell = minimum(multiply_add(cell, scale, splat(later[position])), cap)
             store(cells, position, cell)
             alive = multiply_add(cell, one, alive)
@@ -86,21 +83,20 @@ def _pass(cells: Any, wanted: Any, factors: Any, later: Any, sides: Any, count: 
 
 
 @njit(cache=True, nogil=True, error_model="numpy")
-def forward(
-    tokens: Any, splits: Any, wanted: Any, factors: Any, start: Any, later: Any, carried: Any, carry: bool
-) -> Any:
+def forward(given: Any, wanted: Any, factors: Any, start: Any, later: Any, carried: Any, carry: bool) -> Any:
     """Follows one segment of tokens.
 
-    wanted: (groups, positions), with a bit for each lane. start, later: (positions,), the weight of paths
-    that begin at once and after each pass. carried: (2, n), places and weights that override `start`.
+    given: (tokens, blocks), their sides. wanted: (groups, positions, alphabet), with a bit for each lane that asks
+    for that symbol. start, later: (positions,), the weight of paths that begin at once and after each pass.
+    carried: (2, n), places and weights that override `start`.
     Returns each lane's total after each block, (blocks, groups * WIDTH), and if `carry` the next `carried`.
     """
-    groups, length = wanted.shape
-    size = length // BLOCKS
-    sides = np.zeros(len(tokens) + STRIDE, np.uint8)
-    for index in range(len(tokens)):
-        # An id beyond this key's vocabulary belongs to another tokenizer. Any fixed side is fair.
-        sides[index] = splits[tokens[index]] if tokens[index] < len(splits) else 0
+    groups, length, _ = wanted.shape
+    tokens, size = len(given), length // given.shape[1]
+    sides = np.zeros((tokens + STRIDE, given.shape[1]), np.uint8)
+    source, target = given.ravel(), sides.ravel()
+    for index in range(len(source)):
+        target[index] = source[index]
     spare = np.empty((groups * length + 1) * WIDTH, np.float32)
     skip = -np.int64(spare.ctypes.data) % 64 // 4  # vectors that straddle cache lines are slow
     flat = spare[skip : skip + groups * length * WIDTH]
@@ -110,16 +106,16 @@ def forward(
             store(cells[group], position, splat(start[position]))
     for index in range(carried.shape[1]):
         flat[int(carried[0, index])] = carried[1, index]
-    totals = np.empty((-(-len(tokens) // size), groups, WIDTH), np.float32)
+    totals = np.empty((-(-tokens // size), groups, WIDTH), np.float32)
     # One group at a time, so that its cells stay in the L1 cache.
     for group in range(groups):
         own_cells, own_wanted = cells[group], wanted[group]
         for look in range(len(totals)):
             alive = ended = splat(np.float32(0))
-            end = min(look * size + size, len(tokens))
+            end = min(look * size + size, tokens)
             for at in range(look * size, end, STRIDE):
                 count = min(STRIDE, end - at)
-                alive, ended = _pass(own_cells, own_wanted, factors, later, sides[at:], count, ended)
+                alive, ended = _pass(own_cells, own_wanted, factors, later, sides, at, count, ended)
             store(totals[look], group, multiply_add(alive, splat(np.float32(1)), ended))
     survivors = _prune(flat if carry else flat[:0], totals[-1].sum() * SURVIVING_SHARE)
     return totals.reshape(len(totals), -1) * np.float64(1 / UNIT), survivors

@@ -9,15 +9,14 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-from blockmark.schemes.block.lattice import GENERAL
-from blockmark.schemes.block.schedule import BLOCKS
+from blockmark.schemes.lattice import Schedule
+from blockmark.schemes.lattice.paths import GENERAL
 
 UNMARKED, OFF_TARGET, ON_TARGET = 0, 1, 3
 
 # Scores are sixteenths of a nat, so that they fit 16 bits.
 # The best path is one of many near it, so alone it understates an edited mark. This makes up for them.
 _NEIGHBOURS = 2.2
-_HIT, _MISS = (round(16 * math.log(factor)) for factor in (GENERAL.hit, GENERAL.miss))
 _INSERT, _DELETE = (round(16 * math.log(rate * _NEIGHBOURS)) for rate in (GENERAL.insertion, GENERAL.deletion))
 # A span must be this much likelier than chance: about the log of the number of places it could start in.
 _ENTER = -16 * 13
@@ -28,18 +27,23 @@ _NEVER = -30000
 _WRAP = 3
 
 
+def scores_for(schedule: Schedule) -> tuple[int, ...]:
+    """Those of a hit and a miss."""
+    return tuple(round(16 * math.log(factor)) for factor in GENERAL.hit_and_miss(schedule))
+
+
 @njit(cache=True, nogil=True, error_model="numpy")
-def align(tokens: Any, splits: Any, bits: Any, opens: bool, closes: bool, resumes: bool, certain: bool) -> Any:
-    """Labels each token UNMARKED, OFF_TARGET or ON_TARGET.
+def align(sides: Any, wanted: Any, hit: int, miss: int, opens: bool, closes: bool, resumes: bool, certain: bool) -> Any:
+    """Labels each token UNMARKED, OFF_TARGET or ON_TARGET, and gives the position that it spent, or -1.
 
     `opens` and `closes`: the tokens begin or end the text. `resumes`: a span was open just before them.
     `certain`: they are known to hold a mark, so one span is found however weak it is.
     """
-    length, count = len(bits), len(tokens)
-    gains = np.empty((2, length), np.int16)
+    length, count = len(wanted), len(sides)
+    gains = np.full((max(wanted.max(), sides.max()) + 1, length), miss, np.int16)
     for position in range(length):
-        gains[bits[position], position], gains[1 - bits[position], position] = _HIT, _MISS
-    size = length // BLOCKS
+        gains[wanted[position], position] = hit
+    size = length // sides.shape[1]
     # score[t, _WRAP + s]: the best path through t tokens that last spent position s.
     score = np.empty((count + 1, _WRAP + length), np.int16)
     score[0] = _NEVER
@@ -47,16 +51,15 @@ def align(tokens: Any, splits: Any, bits: Any, opens: bool, closes: bool, resume
     entry = np.empty(count, np.int16)
     gain = np.empty((count, length), np.int16)
     for t in range(count):
-        side = splits[tokens[t]] if tokens[t] < len(splits) else 0
-        for block in range(BLOCKS):
-            source, target = gains[side >> block & 1, block * size :], gain[t, block * size :]
+        for block in range(sides.shape[1]):
+            source, target = gains[sides[t, block], block * size :], gain[t, block * size :]
             for position in range(size):
                 target[position] = source[position]
         first_entry = 0 if certain or (resumes and t == 0) else _ENTER
         entry[t] = max(outside[t] + _ENTER, first_entry) + (_AT_EDGE if opens and t == 0 else 0)
         best = _fill_row(score[t], score[t + 1], gain[t], entry[t])
         outside[t + 1] = max(outside[t], best)
-    return _trace(score, outside, entry, gain, _AT_EDGE if closes else 0, certain)
+    return _trace(score, outside, entry, gain, hit, _AT_EDGE if closes else 0, certain)
 
 
 @njit(inline="always")
@@ -74,12 +77,12 @@ def _fill_row(old: Any, new: Any, gain: Any, entry: int) -> Any:
 
 
 @njit(inline="always")
-def _trace(score: Any, outside: Any, entry: Any, gain: Any, end_bonus: int, certain: bool) -> Any:
+def _trace(score: Any, outside: Any, entry: Any, gain: Any, hit: int, end_bonus: int, certain: bool) -> Any:
     t, length = gain.shape
-    labels = np.zeros(t, np.uint8)
+    labels, positions = np.zeros(t, np.uint8), np.full(t, -1, np.int16)
     goal = max(outside[t], score[t].max() + end_bonus) if t else _NEVER
     if goal <= 0 and not certain:
-        return labels
+        return labels, positions
     s = np.argmax(score[t, _WRAP:]) if goal > outside[t] else -1
     while t > 0:
         if s < 0:
@@ -90,16 +93,33 @@ def _trace(score: Any, outside: Any, entry: Any, gain: Any, end_bonus: int, cert
         t -= 1
         reached, old = score[t + 1, _WRAP + s], score[t]
         before = reached - gain[t, s]
-        labels[t] = ON_TARGET if gain[t, s] == _HIT else OFF_TARGET
+        labels[t], positions[t] = ON_TARGET if gain[t, s] == hit else OFF_TARGET, s
         for skipped in range(_WRAP):
             if before == old[_WRAP + s - 1 - skipped] + skipped * _DELETE:
                 s = (s - 1 - skipped) % length
                 break
         else:
             if before != entry[t]:
-                labels[t] = OFF_TARGET  # an inserted token
+                labels[t], positions[t] = OFF_TARGET, -1  # an inserted token
             elif entry[t] == outside[t] + _ENTER:
                 s = -1
             else:
                 break
-    return labels
+    return labels, positions
+
+
+@njit(cache=True, nogil=True, error_model="numpy")
+def odds_of_any_word(sides: Any, wanted: Any, positions: Any, word_length: int, alphabet: int) -> float:
+    """In nats: how much better a random payload's word explains the aligned tokens than this payload's does.
+
+    A wrong payload whose word is near the true one is off target at the same places in every block.
+    """
+    votes, size = np.zeros((word_length, alphabet)), len(wanted) // sides.shape[1]
+    for token, position in enumerate(positions):
+        if position >= 0:
+            votes[position % word_length, sides[token, position // size] ^ wanted[position]] += 1
+    agreement = min(max(votes[:, 0].sum() / max(votes.sum(), 1), 1.1 / alphabet), 0.98)
+    weight, odds = np.log(agreement * (alphabet - 1) / (1 - agreement)), 0.0
+    for place in range(word_length):
+        odds += np.log(np.exp(weight * (votes[place] - votes[place, 0])).mean())
+    return odds

@@ -1,0 +1,131 @@
+"""The paths that the detector weighs, and their prior. docs/statistics.md has the argument.
+
+Paths only move forward and end with the schedule, so none meets a position twice. On unmarked text each
+therefore has its prior as its mean weight, and each payload's total has mean at most 1.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import njit
+from numpy.typing import NDArray
+
+from blockmark.schemes.lattice import Schedule, Symbols
+from blockmark.schemes.lattice.forward import STRIDE, UNIT, forward, lane_factors
+from blockmark.schemes.lattice.lanes import WIDTH
+
+
+class Channel(NamedTuple):
+    """A guess at what happened to a marked text: a share `strength` of its symbols is right, the rest random."""
+
+    strength: float
+    insertion: float
+    deletion: float
+
+    def hit_and_miss(self, schedule: Schedule) -> tuple[float, float]:
+        moves, strength = (1 - self.insertion) * (1 - self.deletion), self.strength * schedule.strength
+        return moves * (1 + strength * (schedule.alphabet - 1)), moves * (1 - strength)
+
+
+# Every payload is followed under this channel,
+GENERAL = Channel(0.75, 0.06, 0.06)
+GENERAL_SHARE = 0.6
+# and one that looks promising under these as well. Leaving the others out can only lower their totals.
+SPECIAL = (
+    *(Channel(strength, 0.01, 0.002) for strength in (0.5, 0.62, 0.74, 0.82, 0.88, 0.97)),
+    *(Channel(strength, 0.025, 0.025) for strength in (0.62, 0.8)),
+    *(Channel(strength, 0.1, 0.01) for strength in (0.72, 0.84)),
+    *(Channel(strength, 0.01, 0.1) for strength in (0.72, 0.84)),
+    Channel(0.66, 0.065, 0.065),
+    Channel(0.82, 0.07, 0.07),
+    Channel(0.78, 0.045, 0.08),
+    Channel(0.78, 0.08, 0.045),
+)
+PROMISING = 3e3
+# Above this a total settles the verdict by itself, at any usual alpha. Both are for 64 payloads, and grow with more.
+DECISIVE = 1e16
+
+# The prior on where in the text a path starts, and where in the schedule. It sums to 1.
+FIRST_TOKEN_AT_START = 0.75
+FIRST_TOKEN_ANYWHERE = 0.11
+LATER_AT_START = 0.1
+LATER_ANYWHERE = 0.04
+
+Cells = NDArray[np.float32]
+"""(2, n): the places and weights of the cells that a segment passes to the next."""
+_NO_CELLS: Cells = np.empty((2, 0), np.float32)
+
+
+def _factors(channels: tuple[Channel, ...], schedule: Schedule) -> NDArray[np.float32]:
+    return np.asarray(
+        lane_factors(*np.array([(*c.hit_and_miss(schedule), c.insertion, c.deletion) for c in channels]).T)
+    )
+
+
+def lane_masks(wanted: Symbols, alphabet: int) -> NDArray[np.uint16]:
+    """From (payloads, positions) to the `wanted` of `forward`. Lanes that are left over never hit."""
+    padded = np.full((max(-(-len(wanted) // WIDTH), 1) * WIDTH, wanted.shape[1]), alphabet, np.uint8)
+    padded[: len(wanted)] = wanted
+    lanes = padded.reshape(-1, WIDTH, wanted.shape[1]).transpose(0, 2, 1)
+    hits = lanes[:, :, None] == np.arange(alphabet, dtype=np.uint8)[:, None]
+    return np.ascontiguousarray(np.packbits(hits, axis=3, bitorder="little")).view("<u2")[..., 0]
+
+
+class Lattice:
+    def __init__(self, schedule: Schedule, payloads: int) -> None:
+        """`payloads` share the prior."""
+        length, self._block = schedule.length, schedule.block_length
+        self._general, self._special = _factors((GENERAL,) * WIDTH, schedule), _factors(SPECIAL, schedule)
+        self._bounds = (PROMISING * max(payloads / 64, 1) ** 0.5, DECISIVE * max(payloads / 64, 1))
+        first = np.full(length, FIRST_TOKEN_ANYWHERE / length)
+        first[0] += FIRST_TOKEN_AT_START
+        # Later paths start after each pass. Each is charged for the mean number of passes that it is
+        # counted in: it waits 1 / (1 - insertion) tokens at a position, and is counted until a block ends.
+        slowest = 1 - max(channel.insertion for channel in (GENERAL, *SPECIAL))
+        passes = ((length - np.arange(length)) / slowest / self._block + 2) * -(-self._block // STRIDE)
+        later = np.full(length, LATER_ANYWHERE / passes.sum())
+        later[:STRIDE] += LATER_AT_START / STRIDE / passes[0]
+        self._first, self._later = (first * UNIT).astype(np.float32), (later * UNIT).astype(np.float32)
+
+    def run(
+        self, sides: Symbols, masks: NDArray[np.uint16], carried: Cells | None, *, carry: bool
+    ) -> tuple[NDArray[np.float64], Cells]:
+        """Follows one segment: at most a schedule's length of tokens. `carried` is None for a text's first.
+
+        Returns each lane's total after each block (the last may be partial), and if `carry` the cells
+        to go on from. A block's totals do not depend on the tokens after it.
+        """
+        start, cells = (self._first, _NO_CELLS) if carried is None else (self._later, carried)
+        channels = (self._general, self._special, *self._bounds)
+        result: tuple[NDArray[np.float64], Cells] = _mix(sides, masks, *channels, start, self._later, cells, carry)
+        return result
+
+
+@njit(cache=True, nogil=True)
+def _mix(
+    sides: Any,
+    masks: Any,
+    general: Any,
+    special: Any,
+    promising: float,
+    decisive: float,
+    start: Any,
+    later: Any,
+    carried: Any,
+    carry: bool,
+) -> Any:
+    totals, cells = forward(sides, masks, general, start, later, carried, carry)
+    mixed = totals * GENERAL_SHARE
+    size = len(start) // sides.shape[1]
+    for lane in range(totals.shape[1]):
+        needed = 0
+        for look in range(len(totals)):
+            needed = look + 1 if promising < totals[look, lane] < decisive else needed
+        if needed:
+            own = ((masks[lane // WIDTH : lane // WIDTH + 1] >> lane % WIDTH & 1) * 0xFFFF).astype(np.uint16)
+            fresh = np.empty((2, 0), np.float32)
+            channels, _ = forward(sides[: needed * size], own, special, start, later, fresh, np.bool_(False))
+            for look in range(needed):
+                if promising < totals[look, lane] < decisive:
+                    mixed[look, lane] += channels[look].mean() * (1 - GENERAL_SHARE)
+    return mixed, cells
