@@ -46,7 +46,7 @@ class Setup(NamedTuple):
 
 
 SETUPS = {
-    "block": Setup("block", {}, {"tune": 256, "report": 512}),
+    "block": Setup("block", {}, {"tune": 128, "report": 512}),
     "weave": Setup("weave", {}, {"tune": 128, "report": 960}),
     "weave-32": Setup("weave", {"payload_bits": 32}, {"report": 480}),
     "weave-chat": Setup("weave", {}, {"report": 200}, CHAT_MODEL, 0.7),

@@ -9,6 +9,8 @@ import numpy as np
 
 from benchmarks import corpus
 from blockmark import Detector
+from blockmark.schemes.base import Question, Window
+from blockmark.text.reader import reader_for
 from blockmark.text.tokenizer import load_tokenizer
 from blockmark_eval.edits import MIXED, common_words, crop, edit
 
@@ -52,17 +54,27 @@ def edited_texts(data, split, setup, repeats=1):
     }
 
 
+def evidence(key, payload, texts):
+    """Ours, with the id known. A p-value stops at 1, and so could not be loosened to the paper's false-alarm rate."""
+    own, tokenizer = corpus.keyring(key).keys[0], load_tokenizer(corpus.MODEL)
+    tokens, bounds = reader_for(tokenizer).read_whole(texts)
+    scorer = own.scheme.scorer(own.secret, tokenizer, Question(1e6, (payload,)))
+    return [
+        reading.evidence for reading in scorer.read_whole([Window(r, 0, int) for r in np.split(tokens, bounds[1:-1])])
+    ]
+
+
 def matched_threshold(data, split, keys=40):
-    """The paper rule's measured false-alarm rate, and the p-value at which ours flags no more than that."""
-    _, passages = human_passages(data, split, load_tokenizer(corpus.MODEL))
+    """The paper rule's measured false-alarm rate, and the evidence above which ours flags no more than that."""
+    tokenizer = load_tokenizer(corpus.MODEL)
+    passages = tokenizer.reference.decode_batch(human_passages(data, split, tokenizer)[1])
     paper, ours = [], []
     for number in range(keys):
         key = f"{split}/null/{number}"
         paper += [r.verdict == "watermarked" for r in detector(key, "block", (0,), "paper").detect_batch(passages)]
-        ours += [r.p_value for r in detector(key, "block", (0,)).detect_batch(passages)]
-    # p-values stop at 1, so ours may be unable to raise as many false alarms as the paper's rule.
-    cut = np.sort(ours)[sum(paper)]
-    return np.mean(paper), cut, np.mean(np.array(ours) < cut), len(ours)
+        ours += evidence(key, 0, passages)
+    cut = np.sort(ours)[-1 - sum(paper)]
+    return np.mean(paper), cut, np.mean(np.array(ours) > cut), len(ours)
 
 
 def share(flags):
@@ -97,9 +109,9 @@ def beside_the_paper(rows, data, split):
     body = []
     for name, pairs in rows.items():
         paper = [detector(one["key"], "block", (one["payload"],), "paper").detect(text) for one, text in pairs]
-        known = [detector(one["key"], "block", (one["payload"],)).detect(text) for one, text in pairs]
-        body.append([name, flagged(paper), share([result.p_value < cut for result in known])])
-    print(f"False alarms in {trials} human trials: paper's rule {paper_rate:.3f}, ours at p < {cut:g} {our_rate:.3f}\n")
+        known = [evidence(one["key"], one["payload"], [text])[0] > cut for one, text in pairs]
+        body.append([name, flagged(paper), share(known)])
+    print(f"False alarms in {trials} human trials: paper's rule {paper_rate:.3f}, ours {our_rate:.3f}\n")
     corpus.table(["Text, with the id known", "Paper's rule", "Ours"], body)
 
 

@@ -108,11 +108,15 @@ def keys_file(keyring, tmp_path_factory):
     return path
 
 
-def require(*programs):
+def skip_or_fail(missing):
     """Skips a test whose service is not installed. Under CI that is a failure."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{missing} is not installed; see .ci/run")
+
+
+def require(*programs):
     for program in programs:
         if not shutil.which(program):
-            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is not installed; see .ci/run")
+            skip_or_fail(program)
 
 
 @pytest.fixture(scope="session")

@@ -88,7 +88,11 @@ def test_several_inputs_with_issued_ids_and_a_bad_record(tmp_path, keys_file, ke
     ]
     inputs = [tmp_path / "essay.txt", tmp_path / "posts.csv", "-"]
     done = run("detect", "--keys", keys_file, *options, *inputs, stdin=marked_text(key, 9).encode())
-    assert [(record["payload"], record["lang"]) for record in done.records] == [(7, None), (8, "en"), (9, None)]
+    assert [(r["payload"], r["label"], r["lang"]) for r in done.records] == [
+        (7, "first", None),
+        (8, "second", "en"),
+        (9, None, None),
+    ]
     assert (done.returncode, done.errors[0]["origin"]) == (1, f"{tmp_path}/posts.csv:3")
 
 
@@ -99,6 +103,8 @@ def test_several_inputs_with_issued_ids_and_a_bad_record(tmp_path, keys_file, ke
         (["--alpha", "2", "-"], "alpha"),
         (["--payload", "64", "-"], "0 to 63"),
         (["--rule", "paper", "-"], "--payload"),
+        (["--shifts", "3", "-"], "--rule paper"),
+        (["--rule", "paper", "--payload", "1", "--threshold", "most", "-"], "a ratio"),
         (["--keys", "missing.json", "-"], "keygen"),
     ],
 )

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from blockmark import ConfigError, Detector, InputError, Keyring
-from blockmark.schemes.block.paper import chance_of_match
+from blockmark import ConfigError, Detector, InputError, Keyring, PaperRule
+from blockmark.bounds import designated_chance
 from blockmark.text.tokenizer import load_tokenizer
 from tests.conftest import GPT2, HUMAN, SMOL, human_text, make_key, marked_text, marked_tokens, plain_words
 from tests.test_text import cut, texts
@@ -170,10 +170,23 @@ def test_the_papers_rule_finds_its_payload_and_flags_as_theorem_2_says(keyring, 
     for at in range(0, 200, 45):
         stream.feed(tokens[at : at + 45])
     assert stream.close() == paper.detect(tokens)
-    assert chance_of_match(31, 7, 1) == pytest.approx(3_572_224 / 2**31)
     noise = np.random.default_rng(0).integers(0, 50257, (3000, 200))
     flagged = np.mean([result.verdict == "watermarked" for result in paper.detect_batch(noise)])
-    assert flagged == pytest.approx(1 - (1 - chance_of_match(31, 7, 11)) ** 6, abs=0.02)
+    assert flagged == pytest.approx(1 - (1 - designated_chance(31, 7, shifts=5)) ** 6, abs=0.02)
+
+
+def test_the_papers_rule_takes_a_shift_range_and_a_threshold(keyring, key):
+    def flags(tokens, **settings):
+        return Detector(keyring, payloads=[7], rule=PaperRule(**settings)).detect(tokens).verdict == "watermarked"
+
+    tokens = marked_tokens(key, 7, agreement=1.0)
+    assert [flags(tokens[3:], shifts=shifts) for shifts in (0, 2, 3)] == [False, False, True]
+    assert [flags(tokens[3:], edit_rate=rate) for rate in (0.04, 0.05)] == [False, True]
+    half = tokens[:93] + [262] * 93
+    assert [flags(half, shifts=0, threshold=needed) for needed in (3, 4, 0.5, 0.51)] == [True, False, True, False]
+    for wrong in ({"shifts": -1}, {"threshold": 0}, {"threshold": 1.5}, {"shifts": 1, "edit_rate": 0.1}):
+        with pytest.raises(ConfigError):
+            PaperRule(**wrong)
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LogitsProcessorLis
 
 import blockmark
 from blockmark import BlockmarkError, Detector, InputError, Keyring
+from blockmark.codes import build_code
 from blockmark.generation import Generator, Sampling
-from blockmark.generation.processor import BiasProcessor, Position
+from blockmark.generation.processor import BiasProcessor, GrowingText
 from blockmark.text.reader import reader_for
 from blockmark.text.tokenizer import load_tokenizer
 from tests.conftest import GPT2, SMOL, make_key
+from tests.test_codebook import codebook_key
 from tests.test_weave import weave_key
 
 SMALL = "distilbert/distilgpt2"
@@ -149,10 +151,10 @@ def test_a_forced_token_survives_the_hard_variant_and_nan_is_refused(only):
 
 
 def test_the_generator_counts_tokens_as_the_detector_will(tokenizer, detector):
-    text, position = "I don’t know, “she” said.\n\nIt’s 😀 fine", Position(reader_for(load_tokenizer(GPT2)))
+    text, growing = "I don’t know, “she” said.\n\nIt’s 😀 fine", GrowingText(reader_for(load_tokenizer(GPT2)))
     for token in tokenizer.encode(text):
-        position.advance(token)
-    assert position.value == detector.detect(text).tokens != len(tokenizer.encode(text))
+        growing.advance(token)
+    assert len(growing.tokens) == detector.detect(text).tokens != len(tokenizer.encode(text))
 
 
 def test_a_chat_model_of_another_family():
@@ -195,3 +197,16 @@ def test_weave_draws_from_the_final_distribution_and_follows_the_seed(model, tok
 def test_weave_refuses_greedy_decoding(model, tokenizer, decoding):
     with pytest.raises(BlockmarkError, match="greedy decoding cannot carry"):
         continuations(model, tokenizer, max_new_tokens=3, **decoding, **blockmark.marking(Keyring([weave_key()])))
+
+
+@pytest.mark.parametrize("sample", [False, True])
+def test_codebook_marks_greedy_and_sampled_rows(model, tokenizer, sample):
+    keyring, arguments = Keyring([codebook_key()]), LONG | {"do_sample": sample}
+    texts = continuations(model, tokenizer, **arguments, **blockmark.marking(keyring, [2**24 - 1, 8]))
+    assert payloads_of(Detector(keyring), texts) == [2**24 - 1, 8]
+
+
+def test_a_sixteen_way_split_carries_its_id(model, tokenizer):
+    keyring = Keyring([make_key("rs", delta=8.0, code=build_code("rs:15,5"))])
+    texts = continuations(model, tokenizer, **LONG, **blockmark.marking(keyring, [2**20 - 1, 8]))
+    assert payloads_of(Detector(keyring), texts) == [2**20 - 1, 8]

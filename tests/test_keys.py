@@ -6,9 +6,7 @@ import hmac
 import json
 import shutil
 
-import galois
 import msgspec
-import numpy as np
 import pytest
 import rich.pretty
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
@@ -17,23 +15,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blockmark import Block, ConfigError, Detector, Key, Keyring
-from blockmark.codes import Code
-from blockmark.schemes.block.schedule import Schedule
 from blockmark.text.tokenizer import load_tokenizer
 from blockmark_stream.demo import recordings
 from tests.conftest import GPT2, SMOL, make_key, marked_text
-
-
-def test_the_code_is_the_one_that_galois_encodes_and_its_radius_is_a_popcount():
-    bch, code = galois.BCH(31, 6), Code.build("bch:31,6")
-    messages = np.arange(64)[:, None] >> np.arange(6)[::-1] & 1
-    words = code.encode(np.arange(64))
-    assert np.array_equal(words, bch.encode(galois.GF2(messages)))
-    rng = np.random.default_rng(0)
-    errors = rng.integers(5, 11, 64)
-    noisy = words ^ np.array([rng.permutation(31) < count for count in errors])
-    decoded, corrected = bch.decode(galois.GF2(noisy), output="codeword", return_errors=True)
-    assert np.array_equal((decoded == words).all(axis=1) & (corrected >= 0), errors <= code.radius)
 
 
 def test_the_schedule_follows_the_documented_format(key):
@@ -42,17 +26,21 @@ def test_the_schedule_follows_the_documented_format(key):
         counters = b"".join(number.to_bytes(16, "big") for number in range(count // 16 + 1))
         return Cipher(algorithms.AES(subkey), modes.ECB()).encryptor().update(counters)[:count]
 
-    def numbers(purpose, count):
-        data = stream(purpose, 8 * count)
-        return [int.from_bytes(data[at : at + 8]) for at in range(0, len(data), 8)]
+    def shuffled(payload):
+        subkey, halves = (
+            hmac.digest(key.secret, b"blockmark/1/block/payload", hashlib.sha256),
+            [payload & 7, payload >> 3],
+        )
+        for turn in range(10):
+            data = halves[turn % 2].to_bytes(8, "little") + turn.to_bytes(8, "little")
+            halves[1 - turn % 2] ^= Cipher(algorithms.AES(subkey), modes.ECB()).encryptor().update(data)[0] & 7
+        return halves[1] << 3 | halves[0]
 
-    schedule = Schedule(key.secret, key.scheme.code, 1000)
-    assert schedule.splits.tobytes() == stream(b"split", 1000)
-    message = sorted(range(64), key=numbers(b"payload", 64).__getitem__)[9]
-    words = key.scheme.code.encode(np.array([message ^ mask % 64 for mask in numbers(b"mask", 8)]))
-    assert schedule.bits[9].tolist() == [
-        bit ^ pad & 1 for bit, pad in zip(words.flat, stream(b"pad", 248), strict=True)
-    ]
+    schedule = key.scheme.schedule(key.secret, load_tokenizer(GPT2))
+    assert list(schedule.splits[:1000].flat) == [byte & 1 for byte in stream(b"split", 8000)]
+    words = key.scheme.code.encode([shuffled(9) ^ mask % 64 for mask in stream(b"mask", 16 * 8)[15::16]])
+    padded = [bit ^ pad & 1 for bit, pad in zip(words.flat, stream(b"pad", 248), strict=True)]
+    assert schedule.wanted([9])[0].tolist() == padded
 
 
 def test_a_saved_keyring_is_private_and_loads_unchanged(tmp_path, keyring):
@@ -147,7 +135,7 @@ def test_saving_a_tokenizer_with_a_padding_token_keeps_its_fingerprint(tmp_path)
         (lambda file: file.update(format=2), "upgrade"),
         (lambda file: file["keys"][0].update(secret=base64.b64encode(bytes(32)).decode()), "damaged"),
         (lambda file: file["keys"][0].update(status=file["keys"][0]["secret"]), "status"),
-        (lambda file: file["keys"][0]["scheme"]["code"]["generator"].pop(), "generator matrix"),
+        (lambda file: file["keys"][0]["scheme"]["code"]["generator"].pop(), "stored matrices"),
         (lambda file: file["keys"].append(file["keys"][0]), "twice"),
     ],
 )

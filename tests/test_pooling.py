@@ -91,3 +91,12 @@ def test_on_kafka_the_pool_survives_a_kill_and_a_rebalance(deployment, key):
     deployment.produce((post["id"], post) for post in posts[16:])
     assert_pooled_and_erasable(api)
     assert len({alert["alert_id"] for alert in deployment.read("alerts")}) == 1
+
+
+def test_an_author_with_half_of_the_traffic_does_not_hold_up_the_rest(deployment, key):
+    deployment.create_topics().processor().wait_for("processing")
+    flood = [{"author": "busy" if n % 2 else f"user {n}", "text": human_text(n, 60)} for n in range(4000)]
+    deployment.produce((None, post) for post in [*flood[:2000], *short_posts(key), *flood[2000:]])
+    (alert,) = wait_until(lambda: deployment.read("alerts"), "the alert")
+    assert (alert["author"], alert["payload"]) == ("ann", 41)
+    wait_until(lambda: len({update.get("author") for update in deployment.read("updates")}) == 2004, "every author")

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 
 from blockmark import ConfigError, Detector, Key, Keyring, Weave
 from blockmark.prf import Permutation
+from blockmark.progress import Pool
 from blockmark.schemes.base import NO_TOKEN
-from blockmark.schemes.weave import kernel
+from blockmark.schemes.weave import bets, contexts, kernel
 from blockmark.schemes.weave.pattern import SYMBOL_PART, Pattern
 from blockmark.text.tokenizer import load_tokenizer
 from tests.conftest import GPT2, HUMAN, human_text, json_lines, make_key, marked_text, pieces, plain_words, run
@@ -24,11 +25,11 @@ def weave_key(label="weave", bits=24):
 
 def woven(key, payload, count=200, choices=8, seed=0):
     """The real marker on a stand-in model that offers a few equally likely words."""
-    marker, rng, tokens = key.scheme.marker(key.secret, None), np.random.default_rng(seed), [NO_TOKEN, NO_TOKEN]
+    marker, rng, tokens = key.scheme.marker(key.secret, None), np.random.default_rng(seed), []
     for _ in range(count):
         words = rng.choice(plain_words(GPT2), choices)
-        tokens.append(marker.pick(payload, tuple(tokens[-2:]), words, np.full(choices, 1 / choices), rng))
-    return tokens[2:]
+        tokens.append(marker.pick(payload, marker.context(tokens), words, np.full(choices, 1 / choices), rng))
+    return tokens
 
 
 def as_text(tokens):
@@ -54,7 +55,7 @@ def test_over_keys_the_next_token_keeps_its_distribution():
     chances, rng, trials = np.array([0.55, 0.25, 0.12, 0.06, 0.019, 0.001]), np.random.default_rng(0), 20_000
 
     def counts(markers):
-        return np.bincount([marker.pick(5, (1, 2), np.arange(6), chances, rng) for marker in markers], minlength=6)
+        return np.bincount([marker.pick(5, (1, 2, 0), np.arange(6), chances, rng) for marker in markers], minlength=6)
 
     def chi_square(observed):
         return ((observed - trials * chances) ** 2 / (trials * chances)).sum()
@@ -64,30 +65,39 @@ def test_over_keys_the_next_token_keeps_its_distribution():
 
 
 def test_the_density_is_fair():
-    assert 0.999 < np.mean([float(kernel.density(byte)) for byte in range(256)]) <= 1
+    for bet in range(len(bets.WEIGHTS)):
+        assert 0.999 < np.mean([float(kernel.density(byte, bet)) for byte in range(256)]) <= 1
 
 
 @pytest.mark.parametrize("bits", [0, 1, 2, 5, 12])
 def test_payloads_are_shuffled_one_to_one(bits):
-    permutation, numbers = Permutation(bytes(32), "test", bits), np.arange(1 << bits)
-    assert sorted(permutation.forward(numbers)) == list(numbers)
-    assert np.array_equal(permutation.backward(permutation.forward(numbers)), numbers)
-    assert bits < 5 or np.mean(permutation.forward(numbers) == numbers) < 0.2
+    permutation, numbers = Permutation(bytes(32), "test", bits), list(range(1 << bits))
+    assert sorted(permutation.forward(numbers)) == numbers
+    assert permutation.backward(permutation.forward(numbers)) == numbers
+    assert bits < 5 or np.mean(np.equal(permutation.forward(numbers), numbers)) < 0.2
 
 
 def test_the_kernel_equals_the_formula():
     key = weave_key(bits=13)
-    ids = Pattern(key.secret, 13).symbols_of(np.arange(1 << 13))
+    ids = Pattern(key.secret, 13).symbols_of(range(1 << 13))
     opening = load_tokenizer(GPT2).encode([human_text(1, 300)])[0].tolist()
     tokens = opening + woven(key, 9, 70, choices=6) + opening
-    cipher, logs, seen = Pattern(key.secret, 13).cipher, np.zeros((len(tokens), 4, 64)), set()
+    cipher, logs, marker = (
+        Pattern(key.secret, 13).cipher,
+        np.zeros((len(tokens), 4, 64)),
+        key.scheme.marker(key.secret, None),
+    )
+    kinds, padded = bets.token_kinds(load_tokenizer(GPT2)), [NO_TOKEN, NO_TOKEN, *tokens]
     for place, token in enumerate(tokens):
-        context = tuple([NO_TOKEN, NO_TOKEN, *tokens][place : place + 2])
-        if context not in seen:
-            seen.add(context)
-            word = cipher.encrypt(np.array([*context, NO_TOKEN, SYMBOL_PART], "<u4"))[:4]
-            keyed = cipher.encrypt(np.array([[*context, token, part] for part in range(4)], "<u4"))
-            logs[place, int.from_bytes(word, "little") % 4] = [math.log(kernel.density(byte)) for byte in keyed]
+        before, last, repeats = marker.context(tokens[:place])
+        pair, triple = (
+            any(padded[at + 3 - size : at + 3] == padded[place + 3 - size : place + 3] for at in range(place))
+            for size in (2, 3)
+        )
+        bet = (kinds[token] * bets.KINDS + kinds[last if place else -1]) * 3 + pair + triple
+        word = cipher.encrypt(np.array([before, last, NO_TOKEN, 256 * repeats + SYMBOL_PART], "<u4"))[:4]
+        keyed = cipher.encrypt(np.array([[before, last, token, 256 * repeats + part] for part in range(4)], "<u4"))
+        logs[place, int.from_bytes(word, "little") % 4] = [math.log(kernel.density(byte, bet)) for byte in keyed]
     blocks = -(-len(tokens) // 31)
     evidence = max(
         np.exp(logs[start * 31 : end * 31].sum(axis=0)[np.arange(4), ids].sum(axis=1)).mean()
@@ -97,6 +107,19 @@ def test_the_kernel_equals_the_formula():
     assert evidence > 10
     assert Detector(Keyring([key])).detect(tokens).p_value == pytest.approx(1 / evidence, rel=1e-3)
     assert sum(map(kernel._start_prior, range(100_000))) <= 1
+
+
+@given(seed=st.integers(0, 1000), words=st.integers(1, 30), post_length=st.sampled_from([3, 40, 10_000]))
+def test_no_keyed_number_is_used_twice_in_a_run_and_contexts_are_the_markers(key, seed, words, post_length):
+    rng, marker = np.random.default_rng(seed), key.scheme.marker(key.secret, None)
+    tokens = np.where(rng.random(1500) < 1 / post_length, NO_TOKEN, rng.integers(words, size=1500)).astype(np.uint32)
+    inputs, places, _, _ = contexts.cipher_inputs(tokens, np.array([0, 1500]), np.zeros(1, np.uint8), 0, 0)
+    last_used, text = {}, tokens.tolist()
+    for (before, last, token, repeats), place in zip(inputs[:, 0].tolist(), places.tolist(), strict=True):
+        assert place - last_used.get((before, last, token, repeats), -1000) > contexts.REACH * contexts.BLOCK
+        last_used[before, last, token, repeats] = place
+        start = np.flatnonzero(tokens[:place] == NO_TOKEN).max(initial=-1) + 1
+        assert marker.context(text[start:place]) == (before, last, repeats // 256)
 
 
 @pytest.mark.parametrize("bits", [0, 1, 7, 24, 32, 48])
@@ -163,7 +186,7 @@ def test_token_streams_end_like_whole_texts_at_every_boundary(key, detector, cou
     tokens, progress = woven(key, 3, count, choices=2), detector.open()
     results = [result for at in range(0, count, 31) for result in detector.advance(progress, tokens[at : at + 31])]
     assert [result.blocks for result in results] == list(range(1, count // 31 + 1))
-    assert len(msgspec.msgpack.encode(progress)) < 14_000
+    assert len(msgspec.msgpack.encode(progress)) < 17_000
     assert detector.advance(progress, [], final=True) == [detector.detect(tokens)]
 
 
@@ -199,20 +222,32 @@ def test_one_keyring_mixes_schemes_on_the_command_line(tmp_path):
         Detector(Keyring([weave]), payloads=[1], rule="paper")
 
 
-def pooled(detector, posts, states=None):
-    states = {} if states is None else states
-    return [detector.pool(states, post) for post in posts]
+def pooled(detector, posts):
+    state, results = b"", []
+    for post in posts:
+        result, state = detector.pool(state, post)
+        results.append(result)
+        assert len(state) < 5500
+    return results
 
 
 def test_short_posts_add_up_even_after_a_long_history_in_bounded_state(key, detector):
-    posts, states = [as_text(woven(key, 41, 14, seed=seed)) for seed in range(8)], {}
+    posts = [as_text(woven(key, 41, 14, seed=seed)) for seed in range(8)]
     assert "watermarked" not in {result.verdict for result in detector.detect_batch(posts)}
     assert (pooled(detector, posts)[-1].payload, pooled(detector, posts)[-1].tokens) == (41, 8 * 14)
-    assert pooled(detector, [human_text(number, 100) for number in range(1500)], states)[-1].verdict == "pending"
-    assert len(states[key.id]) < 4500
-    results = pooled(detector, [*posts, human_text(0)], states)
-    assert (results[-1].verdict, results[-1].payload) == ("watermarked", 41)
+    results = pooled(detector, [*(human_text(number, 100) for number in range(1500)), *posts, human_text(0)])
+    assert (results[1499].verdict, results[-1].verdict, results[-1].payload) == ("pending", "watermarked", 41)
     assert all(later.p_value <= earlier.p_value for earlier, later in itertools.pairwise(results))
+
+
+def test_a_pool_follows_a_changing_list_and_pays_for_each_change(key, keyring):
+    posts, state = [woven(key, 41, 14, seed=seed) for seed in range(8)], b""
+    for number, post in enumerate(posts):
+        result, state = Detector(keyring, payloads=[0, 1] if number < 4 else [0, 41]).pool(state, post)
+    steady = pooled(Detector(keyring, payloads=[0, 41]), posts)[-1]
+    assert (result.payload, result.p_value / steady.p_value) == (41, pytest.approx(0.8 / 0.2 / (1 - 0.5**0.5), 1e-2))
+    pool = Pool()
+    assert 0.99 < sum(pool.share_under(str(number).encode()) for number in range(10_000)) <= 1
 
 
 def test_reposts_and_signatures_count_once(key, detector):
@@ -227,4 +262,4 @@ def test_pooled_ids_are_not_mixed_into_a_third_and_pooling_needs_weave(key, dete
     assert (results[-1].verdict, results[-1].payload) == ("watermarked", None)
     assert {result.payload for result in results} <= {None, 0, 1}
     with pytest.raises(ConfigError, match="weave"):
-        Detector(Keyring([make_key("block")])).pool({}, "post")
+        Detector(Keyring([make_key("block")])).pool(b"", "post")

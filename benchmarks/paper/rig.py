@@ -23,8 +23,9 @@ ALPHA = 1e-6
 
 
 class QuickWriter(Writer):
-    def load(self):
-        generator = super().load()
+    @functools.cached_property
+    def generator(self):
+        generator = super().generator
         quicken(generator.model)
         return generator
 
@@ -60,6 +61,10 @@ class Rig:
     def attacker(self):
         return Attacker(self.tokenizer, self.human(200), self.bench.cache)
 
+    @functools.cached_property
+    def second_model(self):
+        return Rig(self.data, corpus.CHAT_MODEL, tokens=200, texts=64)
+
     def human(self, tokens, count=1000):
         """Consecutive stretches of the source's texts."""
         flat = self.tokenizer.encode([row["text"] for row in corpus.rows(self.data, self.source)])[0]
@@ -80,6 +85,12 @@ class Rig:
     def detected(self, name, attack):
         """By the method's own detector."""
         return Share.of(outcome.flagged for outcome in self.bench.judge(*self.attacked(name, attack), ALPHA))
+
+    def exact(self, name, attack):
+        """The texts whose id it reports."""
+        method, samples, texts = self.attacked(name, attack)
+        outcomes = self.bench.judge(method, samples, texts, ALPHA)
+        return Share.of(outcome.payload == sample.payload for outcome, sample in zip(outcomes, samples, strict=True))
 
     def matches(self, name, attack):
         """For each shift range, each text's matching blocks under the paper's rule."""

@@ -1,11 +1,12 @@
 """Generates texts once, and scores them under attack."""
 
+import dataclasses
 import functools
 import itertools
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 from blockmark.generation import Generator, Sampling
 from blockmark_eval.cache import Cache
@@ -29,7 +30,13 @@ class Writer:
     chat: bool = False
     seed: int = 0
 
-    def load(self) -> Generator:
+    @classmethod
+    def create(cls, model: str, chat: bool = False, seed: int | None = None, **sampling: Any) -> Self:
+        return cls(model, Sampling(**sampling), chat, seed or 0)
+
+    @functools.cached_property
+    def generator(self) -> Generator:
+        """Loaded only if some text is not in the cache."""
         return Generator(self.model, self.sampling, chat=self.chat)
 
 
@@ -44,15 +51,15 @@ class Bench:
         *,
         batch_size: int = 32,
         ids: int | None = None,
+        per_id: int = 1,
         on_progress: Callable[[float], None] = lambda _: None,
     ) -> None:
-        """With `ids`, texts carry that many issued ids, which the detector is told. `on_progress` gets added texts."""
-        self.writer, self.cache, self._ids, self._on_progress = writer, cache, ids, on_progress
-        self._batches = [prompts[at : at + batch_size] for at in range(0, len(prompts), batch_size)]
+        """With `ids`, texts carry that many issued ids, which the detector is told. `per_id` texts in a row share one.
 
-    @functools.cached_property
-    def generator(self) -> Generator:
-        return self.writer.load()
+        `on_progress` is called with the texts, or parts of one, that have just been added.
+        """
+        self.writer, self.cache, self._ids, self._per_id, self._on_progress = writer, cache, ids, per_id, on_progress
+        self._batches = [prompts[at : at + batch_size] for at in range(0, len(prompts), batch_size)]
 
     def issued(self, method: Method) -> range | None:
         return range(min(self._ids, method.payload_count)) if self._ids else None
@@ -63,8 +70,8 @@ class Bench:
         for number, prompts in enumerate(self._batches):
             seed = f"{self.writer.seed}/{number}"
             count = min(self._ids or method.payload_count, method.payload_count) if method else 1
-            payloads = [random.Random(f"{seed}/{row}").randrange(count) for row in range(len(prompts))]
-            inputs = (self.writer, method and method.mark, seed, prompts, payloads)
+            payloads = [random.Random(f"{seed}/{row // self._per_id}").randrange(count) for row in range(len(prompts))]
+            inputs = (dataclasses.asdict(self.writer), method and method.mark, seed, prompts, payloads)
             made: list[float] = []
             generate = functools.partial(self._generate, method, seed, prompts, payloads, made)
             texts = self.cache.get(list[str], inputs, generate)
@@ -75,7 +82,7 @@ class Bench:
     def _generate(
         self, method: Method | None, seed: str, prompts: Sequence[str], payloads: list[int], made: list[float]
     ) -> list[str]:
-        generator, sampling = self.generator, self.writer.sampling
+        generator, sampling = self.writer.generator, self.writer.sampling
 
         def on_token(_row: int, token: int | None, _piece: str) -> None:
             made.append((token is not None) / sampling.max_tokens)

@@ -27,7 +27,7 @@ def perplexity(bench: Bench, samples: Sequence[Sample]) -> Mean:
 
 @torch.inference_mode()
 def _loss(bench: Bench, sample: Sample) -> float:
-    generator = bench.generator
+    generator = bench.writer.generator
     prompt, own = generator.encode_prompt(sample.prompt), generator.tokenizer.encode([sample.text])[0].tolist()
     tokens = torch.tensor([prompt + own[: generator.sampling.max_tokens]], device=generator.model.device)
     logits = generator.model(tokens, use_cache=False).logits[0, len(prompt) - 1 : -1]

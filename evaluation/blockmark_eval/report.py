@@ -40,15 +40,15 @@ class Evaluation:
     on_stage: Callable[[str], None] = lambda _: None
 
     def run(self, methods: Mapping[str, Method], attacks: Sequence[str]) -> Results:
-        results = Results(self.alpha)
+        results, references = Results(self.alpha), self.references
         for name, method in {UNMARKED: None, **methods}.items():
             self.on_stage(f"{name}: generating")
             samples = self.bench.samples(method)
             texts = [sample.text for sample in samples]
             self.on_stage(f"{name}: quality")
             measures = results.quality[name] = {"Perplexity": quality.perplexity(self.bench, samples)}
+            references = references or texts
             if method or self.references:
-                references = self.references or [sample.text for sample in self.bench.samples(None)]
                 measures["BLEU"] = quality.bleu(texts, references)
                 if self.encoder:
                     measures["BERTScore"] = quality.bertscore(self.bench, texts, references, self.encoder)

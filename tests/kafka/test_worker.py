@@ -11,6 +11,8 @@ from blockmark_stream.monitoring.metrics import WorkerMetrics
 from blockmark_stream.reloading import Reloading
 from dev.local_kafka import wait_until
 from tests.conftest import make_key
+from tests.test_codebook import codebook_key
+from tests.test_weave import weave_key
 
 
 @pytest.fixture
@@ -60,3 +62,14 @@ def test_a_staged_key_marks_only_once_it_is_activated(deployment, start_worker, 
     wait_until(lambda: keyrings.current.marking_key().id != key.id, "the reload")
     prompt(deployment, "after")
     assert deployment.finals(2)["after"].items() >= {"key_id": keyring.keys[1].id, "payload": 5}.items()
+
+
+@pytest.mark.parametrize("make", [weave_key, codebook_key])
+def test_the_other_schemes_go_from_prompt_to_progressive_updates(deployment, start_worker, make, tmp_path):
+    Keyring([make()]).save(deployment.keys)
+    (tmp_path / "issued.csv").write_text("4,other\n5,the worker\n")
+    deployment.processor("--payloads", tmp_path / "issued.csv")
+    start_worker(Generator("distilbert/distilgpt2", Sampling(max_tokens=130, min_tokens=130), seed=0))
+    prompt(deployment, "a")
+    assert deployment.finals(1)["a"].items() >= {"scheme": make().scheme.name, "label": "the worker"}.items()
+    assert not deployment.read("alerts")[0]["final"]

@@ -10,7 +10,7 @@ from blockmark.errors import ConfigError
 
 MAX_DELTA = 30.0
 # The chances that a model gives to the parts of a random split are close to Dirichlet. This is GPT-2's concentration.
-TYPICAL_SPREAD = 2.0
+TYPICAL_SPREAD = 3.0
 
 
 def check_delta(delta: float) -> None:

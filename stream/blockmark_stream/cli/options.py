@@ -128,9 +128,7 @@ def _generator(model: str, chat: bool, seed: int | None, **sampling: Any) -> Cal
     return load
 
 
-generation = bundle(
-    "load_generator",
-    _generator,
+_WRITING = (
     option("--model", required=True, help="A causal language model's hub name or folder."),
     option("--max-tokens", default=200, help="The most new tokens in a text."),
     option("--min-tokens", default=0, help="The fewest."),
@@ -140,6 +138,8 @@ generation = bundle(
     option("--seed", type=click.IntRange(0, 2**63 - 1), help="Makes a run repeatable."),
     option("--chat", is_flag=True, help="Wrap each prompt in the model's chat template."),
 )
+generation = bundle("load_generator", _generator, *_WRITING)
+writing = bundle("writing", dict, *_WRITING)
 default_payload = option("--payload", default=0, help="The id for prompts that name none.")
 batch_size = option("--batch-size", type=click.IntRange(1, 1024), default=16, help="Prompts generated at once.")
 

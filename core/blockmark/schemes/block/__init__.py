@@ -36,7 +36,7 @@ class Block(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag="block"
         built = build_code(code)
         if payload_bits not in (None, built.message_bits):
             raise ConfigError(f"code {code} carries {built.message_bits} payload bits, not {payload_bits}")
-        return cls(delta, hard, built)
+        return cls(float(delta), hard, built)
 
     @property
     def name(self) -> str:

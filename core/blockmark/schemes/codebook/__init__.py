@@ -26,7 +26,7 @@ class Codebook(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag="cod
         check_delta(delta)
         if not 0 <= payload_bits <= MAX_PAYLOAD_BITS:
             raise ConfigError(f"codebook carries 0 to {MAX_PAYLOAD_BITS} payload bits, not {payload_bits}")
-        return cls(delta, hard, payload_bits)
+        return cls(float(delta), hard, payload_bits)
 
     @property
     def name(self) -> str:

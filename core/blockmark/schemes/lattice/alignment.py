@@ -109,17 +109,25 @@ def _trace(score: Any, outside: Any, entry: Any, gain: Any, hit: int, end_bonus:
 
 
 @njit(cache=True, nogil=True, error_model="numpy")
-def odds_of_any_word(sides: Any, wanted: Any, positions: Any, word_length: int, alphabet: int) -> float:
-    """In nats: how much better a random payload's word explains the aligned tokens than this payload's does.
+def odds_of_any_word(sides: Any, wanted: Any, positions: Any, word_length: int, alphabet: int, radius: int) -> float:
+    """In nats: how much better another payload's word explains the aligned tokens than this payload's does.
 
     A wrong payload whose word is near the true one is off target at the same places in every block.
+    This is the mean over all words that are far enough from this one to be codewords.
     """
     votes, size = np.zeros((word_length, alphabet)), len(wanted) // sides.shape[1]
     for token, position in enumerate(positions):
         if position >= 0:
             votes[position % word_length, sides[token, position // size] ^ wanted[position]] += 1
     agreement = min(max(votes[:, 0].sum() / max(votes.sum(), 1), 1.1 / alphabet), 0.98)
-    weight, odds = np.log(agreement * (alphabet - 1) / (1 - agreement)), 0.0
+    weight = np.log(agreement * (alphabet - 1) / (1 - agreement))
+    # By the number of places that differ so far, of which the last stands for all that are enough.
+    odds = np.zeros(2 * radius + 2)
+    odds[0] = 1
     for place in range(word_length):
-        odds += np.log(np.exp(weight * (votes[place] - votes[place, 0])).mean())
-    return odds
+        other = np.exp(np.minimum(weight * (votes[place, 1:] - votes[place, 0]), 50)).sum()
+        enough = odds[-1] * other
+        odds[1:] += odds[:-1] * other
+        odds[-1] += enough
+        odds[:] = np.minimum(odds / alphabet, 1e200)
+    return float(np.log(max(odds[-1], 1e-200)))

@@ -41,6 +41,8 @@ OPEN_BLOCKS = 3
 FEW_PAYLOADS = 256
 # The payloads whose evidence is kept apart from one segment to the next.
 _REMEMBERED = 8
+# Two words are alike if they agree at this share of their places beyond chance.
+_ALIKE = 0.1
 
 _MARKED_RUN = re.compile(rb"[^\0]+")
 
@@ -152,7 +154,9 @@ class LatticeScorer:
         _, positions = align(flawless, followed.wanted[0], *self._scores, True, True, False, True)
         _candidates(followed.prior, followed.prior[None], followed.prior)
         if self._unfollowed_odds:
-            odds_of_any_word(flawless, followed.wanted[0], positions, schedule.word_length, schedule.alphabet)
+            odds_of_any_word(
+                flawless, followed.wanted[0], positions, schedule.word_length, schedule.alphabet, schedule.radius
+            )
         return bisect.bisect_left(range(schedule.length + 1), self._threshold, lo=1, key=evidence)
 
     def read_whole(self, windows: Sequence[Window]) -> list[Reading]:
@@ -254,7 +258,7 @@ class LatticeScorer:
         labels, positions = align(sides, followed.wanted[leader], *settings, not state.spans)
         if self._unfollowed_odds:
             new = (sides[state.start - first :], followed.wanted[leader], positions[state.start - first :])
-            doubt += odds_of_any_word(*new, schedule.word_length, schedule.alphabet)
+            doubt += odds_of_any_word(*new, schedule.word_length, schedule.alphabet, schedule.radius)
         for lane in others:
             labels |= align(sides, followed.wanted[lane], *settings, False)[0]
         return labels, doubt
@@ -284,6 +288,10 @@ class LatticeScorer:
         others = float(odds.sum())
         unfollowed = float(look.support[best]) * self._unfollowed_odds * math.exp(min(doubt, 200))
         confidence = leading / (1 + leading + others + unfollowed)  # the 1 is the weight of "no mark"
-        if confidence < PAYLOAD_CERTAINTY or not prior[best] or others > SUPPORTED**2:
+        if confidence < PAYLOAD_CERTAINTY or not prior[best]:
+            return None, None
+        # A word that is much like the leader's is well supported without being in the text.
+        wanted, rivals = look.followed.wanted, np.flatnonzero(odds > SUPPORTED**2) if others > SUPPORTED**2 else ()
+        if any(np.mean(wanted[lane] == wanted[best]) < 1 / self._schedule.alphabet + _ALIKE for lane in rivals):
             return None, None
         return str(look.followed.payloads[best]), math.floor(confidence * 1e6) / 1e6

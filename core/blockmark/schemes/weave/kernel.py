@@ -17,6 +17,8 @@ FIRST_BLOCK_PRIOR = 0.7
 # Two ids are mixed if the symbols' second values, beyond what luck gives, have this much support together.
 # Symbols of two ids seldom satisfy the XOR, so less is put down to luck when the XOR has overruled one.
 LUCK, LUCK_IF_OUTVOTED, RIVALS = 100.0, 3.0, 1e4
+# In place of a confidence, for such a run.
+MIXED = -1.0
 # In nats. Marks usually begin and end with the text.
 _AT_EDGE = 4.0
 _CAP = 1e250
@@ -192,7 +194,7 @@ def weigh(
                 packed |= int(leader[place]) << 8 * place
             findings[found] = (look, span[0], span[1], matched, packed)
             # A run that has begun to fall has unmarked text in it, which can favour a wrong id.
-            confidences[found] = confidence if best > previous else 0.0
+            confidences[found] = confidence if best > previous else min(confidence, 0.0)
             found += 1
         previous = best
     return evidence, findings[:found], confidences[:found]
@@ -232,7 +234,7 @@ def _confidence(run: Any, sizes: Any, issued: Any, leader: Any, blind: float, sh
     luck, doubt = LUCK_IF_OUTVOTED if outvoted else LUCK, 1.0
     for rival in rivals:
         doubt *= min(max(rival / luck, 1.0), 2 * RIVALS)
-    return confidence if doubt < RIVALS else 0.0
+    return confidence if doubt < RIVALS else MIXED
 
 
 @njit(inline="always")

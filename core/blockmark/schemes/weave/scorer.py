@@ -21,7 +21,7 @@ from blockmark.schemes.base import (
 )
 from blockmark.schemes.weave.bets import WEIGHTS, token_kinds
 from blockmark.schemes.weave.contexts import BLOCK, HISTORY, REACH, cipher_inputs
-from blockmark.schemes.weave.kernel import FIRST_BLOCK_PRIOR, screen, weigh
+from blockmark.schemes.weave.kernel import FIRST_BLOCK_PRIOR, MIXED, screen, weigh
 from blockmark.schemes.weave.pattern import Pattern
 from blockmark.text.tokenizer import Tokenizer, Tokens
 
@@ -193,8 +193,9 @@ def _credit(state: _State, matched: int) -> None:
 
 
 def _note_id(state: _State, symbols: int, confidence: float, evidence: float) -> None:
-    """The id is that of the strongest run, unless another run has named a different one."""
+    """The id is that of the strongest run, unless a later run mixes it with another, or any names another."""
     certain = confidence >= PAYLOAD_CERTAINTY
+    state.two_ids |= confidence == MIXED and state.symbols is not None
     if certain:
         state.two_ids |= state.symbols not in (None, symbols)
         state.symbols = symbols
