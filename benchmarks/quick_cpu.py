@@ -1,6 +1,6 @@
-"""Makes a model generate several times faster on a CPU with bfloat16 units, for the benchmarks that need many texts.
+"""Makes a model generate several times faster on a CPU, for the benchmarks that need many texts.
 
-Matrix products and the attention cache are in bfloat16, and all else stays in float32. The mark's own code is
+The attention cache is in bfloat16, and so are matrix products where the CPU has units for it. The mark's own code is
 untouched. Running this file measures how far the next-token distribution moves.
 """
 
@@ -16,16 +16,19 @@ from transformers.masking_utils import sdpa_mask
 from transformers.pytorch_utils import Conv1D
 
 _SPARE_TOKENS = 128
+QUICK_TYPE = torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
 
 
-class _HalfLinear(torch.nn.Module):
+class _PackedLinear(torch.nn.Module):
     def __init__(self, weight, bias):
         super().__init__()
-        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight.detach().bfloat16().contiguous(), 64)
-        self._bias = None if bias is None else bias.detach().bfloat16()
+        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight.detach().to(QUICK_TYPE).contiguous(), 64)
+        self._bias = None if bias is None else bias.detach().to(QUICK_TYPE)
 
     def forward(self, inputs):
-        return torch.ops.mkldnn._linear_pointwise(inputs.bfloat16(), self._weight, self._bias, "none", [], "").float()
+        return torch.ops.mkldnn._linear_pointwise(
+            inputs.to(QUICK_TYPE), self._weight, self._bias, "none", [], ""
+        ).float()
 
 
 def _append(layer, keys, values, *_, **__):
@@ -92,7 +95,7 @@ def _draw(chances, num_samples):
 
 def quicken(model):
     """Also changes torch's sampler and transformers' cache for the whole process."""
-    if model.device.type != "cpu" or not torch.cpu._is_avx512_bf16_supported():
+    if model.device.type != "cpu" or not torch.backends.mkldnn.is_available():
         return model
     DynamicLayer.update, torch.multinomial = _append, _draw
     AttentionInterface.register("quick", _attend)
@@ -102,10 +105,10 @@ def quicken(model):
         for name, child in parent.named_children():
             if name == "lm_head":
                 # GPT-2's logits are near -100, where bfloat16 is coarse. Shifting them all changes no chance.
-                setattr(parent, name, _HalfLinear(child.weight - child.weight[:5000].mean(dim=0), None))
+                setattr(parent, name, _PackedLinear(child.weight - child.weight[:5000].mean(dim=0), None))
             elif isinstance(child, torch.nn.Linear | Conv1D):
                 weight = child.weight.T if isinstance(child, Conv1D) else child.weight
-                setattr(parent, name, _HalfLinear(weight, child.bias))
+                setattr(parent, name, _PackedLinear(weight, child.bias))
             elif type(child).__name__ == "NewGELUActivation":
                 setattr(parent, name, torch.nn.GELU("tanh"))
     return model

@@ -25,7 +25,7 @@ PLANS = [
 
 
 def all_codes(rig):
-    own, body = dataclasses.replace(rig, tokens=250, texts=32), []
+    own, body = dataclasses.replace(rig, tokens=250, texts=25), []
     for code in CODES.split():
         for delta in (3, 6):
             name = f"block delta={delta} code={code}"
@@ -56,11 +56,11 @@ def plans(rig):
         scheme, model = planner.candidates(needs)[keygen], corpus.CHAT_MODEL if chat else corpus.MODEL
         plain = planner.writer_for(needs, model, chat=chat)
         writer = QuickWriter(plain.model, plain.sampling, chat, seed=1)
-        questions = [row["prompt"] for row in corpus.rows(rig.data, "questions")]
+        questions = [row["prompt"] for row in corpus.rows(rig.data, "questions")][:128]
         prompts = (
             questions
             if chat
-            else [prompt for prompt, _ in dataclasses.replace(rig, source="wikitext", texts=200).passages]
+            else [prompt for prompt, _ in dataclasses.replace(rig, source="wikitext", texts=128).passages]
         )
         sources = (planner.simulated(needs, chat=chat), planner.measured(needs, writer, prompts, rig.bench.cache))
         predicted, real = (planner.assess(needs, keygen, scheme, source).detected for source in sources)

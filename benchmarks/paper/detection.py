@@ -7,7 +7,7 @@ import difflib
 import numpy as np
 
 from benchmarks.paper import published
-from benchmarks.paper.rig import CODES, DELTAS, SHIFTS, STRENGTHS
+from benchmarks.paper.rig import BATCH, CODES, DELTAS, SHIFTS, STRENGTHS
 from blockmark_eval.plots import Point, line_chart
 from blockmark_eval.shares import Share, table
 
@@ -15,8 +15,6 @@ SYNONYMS = [f"synonym-{kind}:{share}" for kind in ("same", "shorter", "longer") 
 ATTACKS = ["clean", *SYNONYMS, "synonym-mixed:0.2"]
 MAIN = ["synonym-same:0.1", "synonym-shorter:0.1", "synonym-longer:0.1", "synonym-mixed:0.2"]
 OURS = "ours"
-# Paraphrasing is slow, so it is done on this many texts of 200 tokens.
-PARAPHRASED = 64
 
 
 def measure(rig, name, attack, tokens):
@@ -30,13 +28,13 @@ def measure(rig, name, attack, tokens):
 def grid(rig):
     """By (model, prompts, code length, strength, tokens, attack)."""
     cells = {}
-    short = dataclasses.replace(rig, tokens=200)
-    for own in (rig, dataclasses.replace(rig, source="wikitext", texts=64), rig.second_model):
+    few = dataclasses.replace(rig, texts=BATCH)
+    short = dataclasses.replace(few, tokens=200)
+    for own in (rig, dataclasses.replace(few, source="wikitext"), rig.second_model):
         for strength in STRENGTHS:
             place = (own.model.split("/")[1], own.source, 31, strength)
             for tokens in {200, own.tokens}:
                 cells |= {(*place, tokens, a): measure(own, f"block {strength}", a, tokens) for a in ATTACKS}
-    few = dataclasses.replace(rig, texts=PARAPHRASED)
     cells |= {
         ("gpt2", "c4", 31, s, 200, "paraphrase"): measure(few, f"block {s}", "paraphrase", 200) for s in STRENGTHS
     }
@@ -97,7 +95,7 @@ def beside_the_paper(cells):
 
 def severity(rig):
     """What the attacks really change, since a text may lack words with a fitting synonym."""
-    few, body = dataclasses.replace(rig, texts=PARAPHRASED), []
+    few, body = dataclasses.replace(rig, texts=BATCH), []
     before = [rig.tokenizer.encode([text])[0].tolist() for text in few.attacked("block delta=3", "first:200")[2]]
     for attack in (*MAIN, "paraphrase"):
         after = [rig.tokenizer.encode([t])[0].tolist() for t in few.attacked("block delta=3", f"first:200+{attack}")[2]]
@@ -111,7 +109,7 @@ def severity(rig):
 
 
 def baselines(rig):
-    short, body = dataclasses.replace(rig, tokens=200), []
+    short, body = dataclasses.replace(rig, tokens=200, texts=BATCH), []
     for name, own in (("rs-segments", short), ("any-codeword", rig)):
         shares = [own.detected(f"{name} {strength}", f"first:200+{MAIN[2]}").value for strength in DELTAS]
         exact = own.exact(f"{name} delta=3", f"first:200+{MAIN[2]}")

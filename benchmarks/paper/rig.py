@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass
 
 from benchmarks import corpus
-from benchmarks.quick_cpu import quicken
+from benchmarks.quick_cpu import QUICK_TYPE, quicken
 from blockmark import Detector, PaperRule
 from blockmark.generation import Sampling
 from blockmark.text.tokenizer import load_tokenizer
@@ -20,6 +20,8 @@ STRENGTHS = (*DELTAS, "hard")
 SHIFTS = (0, 1, 3, 5)
 CODES = {15: "bch:15,5", 31: "bch:31,6", 63: "bch:63,7"}
 ALPHA = 1e-6
+# The texts that share a key. Side experiments take one batch.
+BATCH = 50
 
 
 class QuickWriter(Writer):
@@ -38,7 +40,7 @@ class Rig:
     model: str = corpus.MODEL
     source: str = "c4"
     tokens: int = 500
-    texts: int = 128
+    texts: int = 100
 
     @functools.cached_property
     def tokenizer(self):
@@ -55,7 +57,7 @@ class Rig:
     @functools.cached_property
     def bench(self):
         writer = QuickWriter(self.model, Sampling(max_tokens=self.tokens, min_tokens=self.tokens))
-        return Bench(writer, [prompt for prompt, _ in self.passages], Cache(corpus.CACHE / "paper"), batch_size=64)
+        return Bench(writer, [prompt for prompt, _ in self.passages], Cache(corpus.CACHE / "paper"), batch_size=BATCH)
 
     @functools.cached_property
     def attacker(self):
@@ -63,7 +65,7 @@ class Rig:
 
     @functools.cached_property
     def second_model(self):
-        return Rig(self.data, corpus.CHAT_MODEL, tokens=200, texts=64)
+        return Rig(self.data, corpus.CHAT_MODEL, tokens=200, texts=BATCH)
 
     def human(self, tokens, count=1000):
         """Consecutive stretches of the source's texts."""
@@ -110,4 +112,4 @@ class Rig:
 
 @functools.cache
 def quick_paraphraser():
-    paraphrase.load(DEFAULT_PARAPHRASER)[1].bfloat16()
+    paraphrase.load(DEFAULT_PARAPHRASER)[1].to(QUICK_TYPE)

@@ -3,7 +3,7 @@
 import dataclasses
 
 from benchmarks.paper import published
-from benchmarks.paper.rig import ALPHA, DELTAS, STRENGTHS
+from benchmarks.paper.rig import ALPHA, BATCH, DELTAS, STRENGTHS
 from blockmark_eval import quality, report
 from blockmark_eval.shares import Share, table
 
@@ -29,11 +29,11 @@ def _first_200(rig, name):
 
 
 def text_quality(rig):
-    names = [None, *(f"block {strength}" for strength in STRENGTHS), "rs-segments delta=3", "weave"]
-    references, body = [text for _, text in rig.passages][:64], []
+    names = [None, *(f"block {strength}" for strength in STRENGTHS), "weave"]
+    references, body = [text for _, text in rig.passages][:BATCH], []
     for number, name in enumerate(names):
         samples = _first_200(rig, name)[1]
-        texts, theirs = [sample.text for sample in samples][:64], published.PERPLEXITY[number : number + 1]
+        texts, theirs = [sample.text for sample in samples][:BATCH], published.PERPLEXITY[number : number + 1]
         measures = (quality.bleu(texts, references), quality.bertscore(rig.bench, texts, references))
         body.append([name or report.UNMARKED, quality.perplexity(rig.bench, samples), *(theirs or [""]), *measures])
     return table(["Mark", "Perplexity", "The paper's", "BLEU", "BERTScore"], body)

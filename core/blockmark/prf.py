@@ -51,8 +51,9 @@ class Permutation:
         self._low_bits = bits // 2
         self._masks = ((1 << self._low_bits) - 1, (1 << bits - self._low_bits) - 1)
 
-    def forward(self, numbers: Sequence[int]) -> list[int]:
-        return self._run(numbers, range(self._ROUNDS))
+    def forward(self, numbers: Sequence[int], variant: int = 0) -> list[int]:
+        """Each variant is an unrelated shuffle. `backward` undoes variant 0."""
+        return self._run(numbers, range(variant * self._ROUNDS, (variant + 1) * self._ROUNDS))
 
     def backward(self, numbers: Sequence[int]) -> list[int]:
         return self._run(numbers, range(self._ROUNDS)[::-1])

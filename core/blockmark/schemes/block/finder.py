@@ -9,9 +9,9 @@ import functools
 from typing import Any
 
 import numpy as np
-from numba import njit
 
 from blockmark.codes import decoder_for
+from blockmark.compiled import kernel
 from blockmark.schemes.block.schedule import BlockSchedule
 from blockmark.schemes.lattice import Symbols
 
@@ -47,7 +47,7 @@ class CodewordFinder:
         return schedule.permutation.backward(list(words))
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _agreeing(sides: Any, offsets: Any, alphabet: int) -> Any:
     """After each block and the last token: (tokens so far, shift) for the alignments at which blocks agree."""
     length, size = len(offsets), len(offsets) // sides.shape[1]

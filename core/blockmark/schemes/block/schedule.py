@@ -13,15 +13,22 @@ from blockmark.text.tokenizer import Tokens
 
 # The schedule repeats after as many whole blocks as fit, so that a detector can search all of it.
 MAX_POSITIONS = 256
+# Up to this size, each block has a shuffle of its own.
+_RESHUFFLED_BITS = 8
 
 
 class BlockSchedule:
-    """Block j asks for encode(permute(payload) XOR mask j) XOR pad j."""
+    """Block j asks for encode(shuffle j of the payload XOR mask j) XOR pad j.
+
+    With one shuffle for all blocks, whoever has learned one id's pattern could add a codeword to it and get another
+    id's. Larger codes have only one all the same: a detector cannot follow each of their ids, so blocks must vote.
+    """
 
     def __init__(self, secret: bytes, code: Code, vocabulary: int, delta: float) -> None:
         self.code = code
         self.blocks = MAX_POSITIONS // code.length
-        self.block_length = self.word_length = code.length
+        self._shuffles = self.blocks if code.message_bits <= _RESHUFFLED_BITS else 1
+        self.block_length, self.word_length = code.length, code.length * self._shuffles
         self.length = self.blocks * code.length
         self.alphabet, self.radius, self.payload_count = code.alphabet, code.radius, 1 << code.message_bits
         self.strength = relative_strength(delta, code.alphabet)
@@ -32,14 +39,15 @@ class BlockSchedule:
         # Without the pad, a rotated codeword of a cyclic code would be another payload's codeword.
         pad = keyed_bytes(secret, "block/pad", self.length) & low_bits
         self.offsets = code.encode([int.from_bytes(mask) % self.payload_count for mask in masks]).ravel() ^ pad
-        """What message 0 asks for. The code is linear, so any other adds its codeword to every block."""
+        """What message 0 asks for. The code is linear, so any other adds its codeword."""
 
     def sides(self, tokens: Tokens, before: int) -> Symbols:
         # An id beyond this key's vocabulary belongs to another tokenizer. Any fixed side is fair.
         return self.splits.take(tokens, axis=0, mode="clip")
 
     def wanted(self, payloads: Sequence[int]) -> Symbols:
-        return np.tile(self.code.encode(self.permutation.forward(payloads)), self.blocks) ^ self.offsets
+        words = [self.code.encode(self.permutation.forward(payloads, block)) for block in range(self._shuffles)]
+        return np.tile(np.hstack(words), self.blocks // self._shuffles) ^ self.offsets
 
 
 class BlockMarker:

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numba import njit, types
+from numba import types
 from numba.extending import intrinsic
 
+from blockmark.compiled import kernel
 from blockmark.schemes.codebook.words import WORD_BITS, Words
 from blockmark.schemes.lattice import Symbols
 
@@ -33,7 +34,7 @@ def _popcount(_typing: Any, _word: Any) -> Any:
     return types.int64(types.uint64), lambda _context, builder, _signature, arguments: builder.ctpop(arguments[0])
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _scan(chunk: Any, first: int, queries: Any, best: Any) -> None:
     """A query is a text's two halves, then the masks of the bits that it has."""
     size = min(_TILE, len(chunk))

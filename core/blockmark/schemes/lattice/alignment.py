@@ -7,8 +7,8 @@ import math
 from typing import Any
 
 import numpy as np
-from numba import njit
 
+from blockmark.compiled import inline, kernel
 from blockmark.schemes.lattice import Schedule
 from blockmark.schemes.lattice.paths import GENERAL
 
@@ -32,7 +32,7 @@ def scores_for(schedule: Schedule) -> tuple[int, ...]:
     return tuple(round(16 * math.log(factor)) for factor in GENERAL.hit_and_miss(schedule))
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@kernel
 def align(sides: Any, wanted: Any, hit: int, miss: int, opens: bool, closes: bool, resumes: bool, certain: bool) -> Any:
     """Labels each token UNMARKED, OFF_TARGET or ON_TARGET, and gives the position that it spent, or -1.
 
@@ -62,7 +62,7 @@ def align(sides: Any, wanted: Any, hit: int, miss: int, opens: bool, closes: boo
     return _trace(score, outside, entry, gain, hit, _AT_EDGE if closes else 0, certain)
 
 
-@njit(inline="always")
+@inline
 def _fill_row(old: Any, new: Any, gain: Any, entry: int) -> Any:
     best = np.int16(_NEVER)
     skip_two, skip_one, straight, stay, row = old, old[1:], old[2:], old[_WRAP:], new[_WRAP:]
@@ -76,7 +76,7 @@ def _fill_row(old: Any, new: Any, gain: Any, entry: int) -> Any:
     return best
 
 
-@njit(inline="always")
+@inline
 def _trace(score: Any, outside: Any, entry: Any, gain: Any, hit: int, end_bonus: int, certain: bool) -> Any:
     t, length = gain.shape
     labels, positions = np.zeros(t, np.uint8), np.full(t, -1, np.int16)
@@ -108,7 +108,7 @@ def _trace(score: Any, outside: Any, entry: Any, gain: Any, hit: int, end_bonus:
     return labels, positions
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@kernel
 def odds_of_any_word(sides: Any, wanted: Any, positions: Any, word_length: int, alphabet: int, radius: int) -> float:
     """In nats: how much better another payload's word explains the aligned tokens than this payload's does.
 

@@ -11,8 +11,8 @@ with `hit` if the token gives the symbol that position s - 1 asks for.
 from typing import Any
 
 import numpy as np
-from numba import njit
 
+from blockmark.compiled import inline, kernel
 from blockmark.schemes.lattice.lanes import WIDTH, choose, load, minimum, multiply_add, splat, store
 
 # Tokens per pass over the cells. Their four recurrences run side by side in registers.
@@ -35,54 +35,57 @@ def lane_factors(hit: Any, miss: Any, insertion: Any, deletion: Any) -> Any:
     return np.array([hit / insertion, miss / insertion, deletion, *powers], np.float32)
 
 
-@njit(inline="always")
-def _stage(factors: Any, live: bool) -> Any:
-    """A token's reach, last factor, hit and miss. Padding gets 0, and changes nothing."""
-    zero = splat(np.float32(0))
-    return zero, zero, load(factors, _HIT) if live else zero, load(factors, _MISS) if live else zero
+@inline
+def _aligned(rows: int) -> Any:
+    """Room for this many vectors. Those that straddle cache lines are slow."""
+    spare = np.empty((rows + 1) * WIDTH, np.float32)
+    skip = -np.int64(spare.ctypes.data) % 64 // 4
+    return spare[skip : skip + rows * WIDTH].reshape(rows, WIDTH)
 
 
-@njit(inline="always")
-def _step(cell: Any, hits: int, deletion: Any, stage: Any) -> Any:
+@inline
+def _tabulate(table: Any, wanted: Any, factors: Any) -> None:
+    """Row `symbol * positions + s` gets each lane's hit or miss. Choosing in the inner loop is slow without AVX-512."""
+    hit, miss, (length, alphabet) = load(factors, _HIT), load(factors, _MISS), wanted.shape
+    for symbol in range(alphabet):
+        for position in range(length):
+            store(table, symbol * length + position, choose(wanted[position, symbol], hit, miss))
+
+
+@inline
+def _step(cell: Any, factor: Any, deletion: Any, reach: Any) -> Any:
     """The formula above, for one token and one position."""
-    reach, factor, hit, miss = stage
-    return multiply_add(factor, reach, cell), (multiply_add(deletion, reach, cell), choose(hits, hit, miss), hit, miss)
+    return multiply_add(factor, reach, cell), multiply_add(deletion, reach, cell)
 
 
-@njit(inline="always")
-def _leave(ended: Any, stage: Any, scale: Any) -> Any:
+@inline
+def _leave(ended: Any, factor: Any, reach: Any, scale: Any) -> Any:
     """Adds the paths that a token took off the schedule's end."""
-    return multiply_add(multiply_add(stage[0], stage[1], splat(np.float32(0))), scale, ended)
+    return multiply_add(multiply_add(reach, factor, splat(np.float32(0))), scale, ended)
 
 
-@njit(inline="always")
-def _pass(cells: Any, wanted: Any, factors: Any, later: Any, sides: Any, at: int, count: int, ended: Any) -> Any:
-    """Advances every position by up to STRIDE tokens. Returns the weight alive and the weight ended."""
-    zero, one, cap = splat(np.float32(0)), splat(np.float32(1)), splat(np.float32(_CAP))
-    deletion, scale = load(factors, _DELETION), load(factors, _POWERS + count)
-    a, b, c, d = (
-        _stage(factors, True),
-        _stage(factors, count > 1),
-        _stage(factors, count > 2),
-        _stage(factors, count > 3),
-    )
-    alive = zero
-    size = len(later) // sides.shape[1]
-    for block in range(sides.shape[1]):
-        of_a, of_b, of_c, of_d = sides[at, block], sides[at + 1, block], sides[at + 2, block], sides[at + 3, block]
-        for position in range(np.uint64(block * size), np.uint64(block * size + size)):
-            cell, a = _step(load(cells, position), wanted[position, of_a], deletion, a)
-            cell, b = _step(cell, wanted[position, of_b], deletion, b)
-            cell, c = _step(cell, wanted[position, of_c], deletion, c)
-            cell, d = _step(cell, wanted[position, of_d], deletion, d)
-            cell = minimum(multiply_add(cell, scale, splat(later[position])), cap)
-            store(cells, position, cell)
-            alive = multiply_add(cell, one, alive)
-    ended = _leave(_leave(ended, a, load(factors, _POWERS + 1)), b, load(factors, _POWERS + 2))
-    return alive, _leave(_leave(ended, c, load(factors, _POWERS + 3)), d, load(factors, _POWERS + 4))
+@inline
+def _pass(cells: Any, table: Any, factors: Any, later: Any, rows: Any, count: int, ended: Any) -> Any:
+    """Advances every position by up to STRIDE tokens. rows: (STRIDE, blocks), where each starts in `table`."""
+    cap, deletion, scale = splat(np.float32(_CAP)), load(factors, _DELETION), load(factors, _POWERS + count)
+    a = b = c = d = load(cells, 0)
+    store(cells, 0, minimum(multiply_add(a, scale, splat(later[0])), cap))
+    size, last = len(later) // rows.shape[1], len(later) - 1
+    for block in range(rows.shape[1]):
+        of_a, of_b, of_c, of_d = rows[0, block], rows[1, block], rows[2, block], rows[3, block]
+        for spent in range(block * size, min(block * size + size, last)):
+            cell, a = _step(load(cells, spent + 1), load(table, of_a + spent), deletion, a)
+            cell, b = _step(cell, load(table, of_b + spent), deletion, b)
+            cell, c = _step(cell, load(table, of_c + spent), deletion, c)
+            cell, d = _step(cell, load(table, of_d + spent), deletion, d)
+            store(cells, spent + 1, minimum(multiply_add(cell, scale, splat(later[np.uint64(spent + 1)])), cap))
+    ended = _leave(ended, load(table, of_a + last), a, load(factors, _POWERS + 1))
+    ended = _leave(ended, load(table, of_b + last), b, load(factors, _POWERS + 2))
+    ended = _leave(ended, load(table, of_c + last), c, load(factors, _POWERS + 3))
+    return _leave(ended, load(table, of_d + last), d, load(factors, _POWERS + 4))
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@kernel
 def forward(given: Any, wanted: Any, factors: Any, start: Any, later: Any, carried: Any, carry: bool) -> Any:
     """Follows one segment of tokens.
 
@@ -91,44 +94,45 @@ def forward(given: Any, wanted: Any, factors: Any, start: Any, later: Any, carri
     carried: (2, n), places and weights that override `start`.
     Returns each lane's total after each block, (blocks, groups * WIDTH), and if `carry` the next `carried`.
     """
-    groups, length, _ = wanted.shape
-    tokens, size = len(given), length // given.shape[1]
-    sides = np.zeros((tokens + STRIDE, given.shape[1]), np.uint8)
-    source, target = given.ravel(), sides.ravel()
-    for index in range(len(source)):
-        target[index] = source[index]
-    spare = np.empty((groups * length + 1) * WIDTH, np.float32)
-    skip = -np.int64(spare.ctypes.data) % 64 // 4  # vectors that straddle cache lines are slow
-    flat = spare[skip : skip + groups * length * WIDTH]
-    cells = flat.reshape(groups, length, WIDTH)
-    for group in range(groups):
-        for position in range(length):
-            store(cells[group], position, splat(start[position]))
+    groups, length, alphabet = wanted.shape
+    (tokens, blocks), size = given.shape, length // given.shape[1]
+    cells, table = _aligned(groups * length), _aligned((alphabet + 1) * length)
+    rows, one = np.empty((STRIDE, blocks), np.int64), splat(np.float32(1))
+    for position in range(length):
+        # One more symbol pads a block's last pass. Its factor is 0, which changes nothing.
+        store(table, alphabet * length + position, splat(np.float32(0)))
+        for group in range(groups):
+            store(cells, group * length + position, splat(start[position]))
     for index in range(carried.shape[1]):
-        flat[int(carried[0, index])] = carried[1, index]
+        lane, position = divmod(int(carried[0, index]), length)
+        cells[lane // WIDTH * length + position, lane % WIDTH] = carried[1, index]
     totals = np.empty((-(-tokens // size), groups, WIDTH), np.float32)
-    # One group at a time, so that its cells stay in the L1 cache.
+    # One group at a time, so that its cells and its table stay in the cache.
     for group in range(groups):
-        own_cells, own_wanted = cells[group], wanted[group]
+        own = cells[group * length : group * length + length]
+        _tabulate(table, wanted[group], factors)
         for look in range(len(totals)):
-            alive = ended = splat(np.float32(0))
-            end = min(look * size + size, tokens)
+            total, end = splat(np.float32(0)), min(look * size + size, tokens)
             for at in range(look * size, end, STRIDE):
-                count = min(STRIDE, end - at)
-                alive, ended = _pass(own_cells, own_wanted, factors, later, sides, at, count, ended)
-            store(totals[look], group, multiply_add(alive, splat(np.float32(1)), ended))
-    survivors = _prune(flat if carry else flat[:0], totals[-1].sum() * SURVIVING_SHARE)
+                for token in range(STRIDE):
+                    for block in range(blocks):
+                        rows[token, block] = length * (given[at + token, block] if at + token < end else alphabet)
+                total = _pass(own, table, factors, later, rows, min(STRIDE, end - at), total)
+            for position in range(length):
+                total = multiply_add(load(own, position), one, total)
+            store(totals[look], group, total)
+    survivors = _prune(cells if carry else cells[:0], length, totals[-1].sum() * SURVIVING_SHARE)
     return totals.reshape(len(totals), -1) * np.float64(1 / UNIT), survivors
 
 
-@njit(inline="always")
-def _prune(cells: Any, floor: float) -> Any:
-    count, limit = 0, np.float32(floor)
-    for place in range(len(cells)):
-        count += cells[place] > limit
-    kept = np.empty((2, count), np.float32)
-    for place in range(len(cells)):
-        if cells[place] > limit:
-            count -= 1
-            kept[0, count], kept[1, count] = place, cells[place]
+@kernel
+def _prune(cells: Any, length: int, floor: float) -> Any:
+    limit = np.float32(floor)
+    kept, count = np.empty((2, np.count_nonzero(cells > limit)), np.float32), 0
+    for lane in range(len(cells) // length * WIDTH):
+        for position in range(length):
+            cell = cells[lane // WIDTH * length + position, lane % WIDTH]
+            if cell > limit:
+                kept[0, count], kept[1, count] = lane * length + position, cell
+                count += 1
     return kept

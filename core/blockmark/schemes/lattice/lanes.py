@@ -1,17 +1,19 @@
-"""Sixteen float32 values that Numba keeps in vector registers.
+"""A register's worth of float32 values, which Numba keeps there.
 
 Numba vectorises loops over memory, but cannot carry vectors from one turn of a loop to the next, which
-the lattice needs. LLVM maps these operations onto whatever vector width the processor has.
+the lattice needs. No result depends on the width.
 """
 
 from typing import Any
 
-from llvmlite import ir
-from numba import types
+from llvmlite import binding, ir
+from numba import config, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
-WIDTH = 16
+WIDEST = 16
+_FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
+WIDTH = WIDEST if "+avx512f" in _FEATURES else 8
 _VECTOR = ir.VectorType(ir.FloatType(), WIDTH)
 
 
@@ -72,7 +74,7 @@ def choose(_typing: Any, _bits: Any, _if_one: Any, _if_zero: Any) -> Any:
     """Lane i comes from `if_one` if bit i of `bits` is set."""
 
     def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        mask = builder.bitcast(arguments[0], ir.VectorType(ir.IntType(1), WIDTH))
+        mask = builder.bitcast(builder.trunc(arguments[0], ir.IntType(WIDTH)), ir.VectorType(ir.IntType(1), WIDTH))
         return builder.select(mask, arguments[1], arguments[2])
 
     return _LANES(types.uint16, _LANES, _LANES), emit

@@ -7,12 +7,12 @@ therefore has its prior as its mean weight, and each payload's total has mean at
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
+from blockmark.compiled import kernel
 from blockmark.schemes.lattice import Schedule, Symbols
 from blockmark.schemes.lattice.forward import STRIDE, UNIT, forward, lane_factors
-from blockmark.schemes.lattice.lanes import WIDTH
+from blockmark.schemes.lattice.lanes import WIDEST, WIDTH
 
 
 class Channel(NamedTuple):
@@ -52,30 +52,30 @@ LATER_AT_START = 0.1
 LATER_ANYWHERE = 0.04
 
 Cells = NDArray[np.float32]
-"""(2, n): the places and weights of the cells that a segment passes to the next."""
+"""(2, n): the places (lane * positions + position) and weights of the cells that a segment passes to the next."""
 _NO_CELLS: Cells = np.empty((2, 0), np.float32)
 
 
 def _factors(channels: tuple[Channel, ...], schedule: Schedule) -> NDArray[np.float32]:
-    return np.asarray(
-        lane_factors(*np.array([(*c.hit_and_miss(schedule), c.insertion, c.deletion) for c in channels]).T)
-    )
+    """The `factors` of `forward` for each WIDTH channels."""
+    rates = np.array([(*c.hit_and_miss(schedule), c.insertion, c.deletion) for c in channels])
+    return np.array([lane_factors(*some.T) for some in rates.reshape(-1, WIDTH, 4)], order="C")
 
 
 def lane_masks(wanted: Symbols, alphabet: int) -> NDArray[np.uint16]:
     """From (payloads, positions) to the `wanted` of `forward`. Lanes that are left over never hit."""
-    padded = np.full((max(-(-len(wanted) // WIDTH), 1) * WIDTH, wanted.shape[1]), alphabet, np.uint8)
+    padded = np.full((max(-(-len(wanted) // WIDEST), 1) * WIDEST, wanted.shape[1]), alphabet, np.uint8)
     padded[: len(wanted)] = wanted
     lanes = padded.reshape(-1, WIDTH, wanted.shape[1]).transpose(0, 2, 1)
     hits = lanes[:, :, None] == np.arange(alphabet, dtype=np.uint8)[:, None]
-    return np.ascontiguousarray(np.packbits(hits, axis=3, bitorder="little")).view("<u2")[..., 0]
+    return np.ascontiguousarray(hits @ (1 << np.arange(WIDTH, dtype=np.uint16)))
 
 
 class Lattice:
     def __init__(self, schedule: Schedule, payloads: int) -> None:
         """`payloads` share the prior."""
         length, self._block = schedule.length, schedule.block_length
-        self._general, self._special = _factors((GENERAL,) * WIDTH, schedule), _factors(SPECIAL, schedule)
+        self._general, self._special = _factors((GENERAL,) * WIDTH, schedule)[0], _factors(SPECIAL, schedule)
         self._bounds = (PROMISING * max(payloads / 64, 1) ** 0.5, DECISIVE * max(payloads / 64, 1))
         first = np.full(length, FIRST_TOKEN_ANYWHERE / length)
         first[0] += FIRST_TOKEN_AT_START
@@ -101,7 +101,7 @@ class Lattice:
         return result
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _mix(
     sides: Any,
     masks: Any,
@@ -124,8 +124,9 @@ def _mix(
         if needed:
             own = ((masks[lane // WIDTH : lane // WIDTH + 1] >> lane % WIDTH & 1) * 0xFFFF).astype(np.uint16)
             fresh = np.empty((2, 0), np.float32)
-            channels, _ = forward(sides[: needed * size], own, special, start, later, fresh, np.bool_(False))
-            for look in range(needed):
-                if promising < totals[look, lane] < decisive:
-                    mixed[look, lane] += channels[look].mean() * (1 - GENERAL_SHARE)
+            for factors in special:
+                channels, _ = forward(sides[: needed * size], own, factors, start, later, fresh, np.bool_(False))
+                for look in range(needed):
+                    for total in channels[look, : WIDTH * (promising < totals[look, lane] < decisive)]:
+                        mixed[look, lane] += total * (1 - GENERAL_SHARE) / (len(special) * WIDTH)
     return mixed, cells

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
+from blockmark.compiled import kernel
 from blockmark.schemes.base import (
     BLOCK_MAP_LENGTH,
     NO_TOKEN,
@@ -53,7 +53,7 @@ def look_weights(first: int, count: int) -> Vector:
     return remaining[:-1] - remaining[1:]
 
 
-@njit(cache=True)
+@kernel
 def _add_up(before: Any, totals: Any, weights: Any, blocks: int) -> Any:
     support = np.empty((blocks + 2, len(before)))
     for payload in range(len(before)):
@@ -64,7 +64,7 @@ def _add_up(before: Any, totals: Any, weights: Any, blocks: int) -> Any:
     return support
 
 
-@njit(cache=True)
+@kernel
 def _candidates(support: Any, totals: Any, prior: Any) -> Any:
     """The leading payload, then any other that this segment's totals support."""
     leader = int(np.argmax(support * prior))

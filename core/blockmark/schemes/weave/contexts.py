@@ -3,8 +3,8 @@
 from typing import Any
 
 import numpy as np
-from numba import njit
 
+from blockmark.compiled import kernel
 from blockmark.schemes.base import NO_TOKEN
 from blockmark.schemes.weave.bets import KINDS, NEW, PAIR_SEEN, TRIPLE_SEEN
 from blockmark.schemes.weave.pattern import MEMORY, SYMBOL_PART
@@ -16,7 +16,7 @@ REACH = 16
 HISTORY = REACH * BLOCK + MEMORY + 2
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _link_pairs(padded: Any) -> Any:
     """For each two neighbouring tokens, the last place that had the same two, or -1."""
     size = 64
@@ -34,7 +34,7 @@ def _link_pairs(padded: Any) -> Any:
     return earlier
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def cipher_inputs(tokens: Any, bounds: Any, kinds: Any, first: int, start: int) -> Any:
     """For the scored tokens of some texts: the AES inputs (n, 5, 4), places (n,), bets (n,), and the texts' bounds.
 
@@ -49,7 +49,7 @@ def cipher_inputs(tokens: Any, bounds: Any, kinds: Any, first: int, start: int) 
     return inputs[: counts[-1]], places[: counts[-1]], bets[: counts[-1]], counts
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _fill(tokens: Any, kinds: Any, first: int, start: int, inputs: Any, places: Any, bets: Any) -> int:
     padded = np.full(len(tokens) + 2, NO_TOKEN, np.uint32)
     for index in range(len(tokens)):

@@ -7,8 +7,8 @@ An id's evidence in a run of blocks is the product over its symbols, and the run
 from typing import Any
 
 import numpy as np
-from numba import njit
 
+from blockmark.compiled import inline, kernel
 from blockmark.schemes.weave.bets import WEIGHTS
 from blockmark.schemes.weave.contexts import BLOCK, REACH
 from blockmark.schemes.weave.pattern import SYMBOL_PART, VALUES
@@ -27,29 +27,29 @@ _NEGLIGIBLE = 1e-7
 _HOPELESS = 100.0
 
 
-@njit(inline="always")
+@inline
 def _fourth_power(x: Any) -> Any:
     return (x * x) * (x * x)
 
 
-@njit(inline="always")
+@inline
 def _density(byte: int, weights: Any) -> Any:
     u4 = _fourth_power((np.float32(byte) + np.float32(0.5)) * np.float32(1 / 256))
     # The floor keeps the higher power from turning subnormal, which is slow.
     return weights[0] + weights[1] * u4 + weights[2] * _fourth_power(_fourth_power(max(u4, np.float32(0.01))))
 
 
-@njit(inline="always")
+@inline
 def _weights(bet: int) -> Any:
     return WEIGHTS[bet, 0], WEIGHTS[bet, 1], WEIGHTS[bet, 2]
 
 
-@njit(cache=True)
+@kernel
 def density(byte: int, bet: int) -> Any:
     return _density(byte, _weights(bet))
 
 
-@njit(inline="always")
+@inline
 def _start_prior(block: int) -> float:
     """Sums to 1 over all blocks."""
     if block == 0:
@@ -57,7 +57,7 @@ def _start_prior(block: int) -> float:
     return float((1 - FIRST_BLOCK_PRIOR) * (np.sqrt(4 / (block + 3)) - np.sqrt(4 / (block + 4))))
 
 
-@njit(cache=True, nogil=True, fastmath={"reassoc", "contract", "nnan"}, error_model="numpy")
+@kernel(fastmath={"reassoc", "contract", "nnan"})
 def _grow(run: Any, block: Any, sizes: Any) -> float:
     """Adds a block to a run, and returns its mean evidence over all rows of symbols, whether or not they are ids."""
     evidence = 1.0
@@ -70,7 +70,7 @@ def _grow(run: Any, block: Any, sizes: Any) -> float:
     return evidence
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@kernel
 def _over_ids(run: Any, sizes: Any, leader: Any) -> Any:
     """A run's mean evidence over every id, and the leading id's share of it. Writes that id to `leader`.
 
@@ -103,7 +103,7 @@ def _over_ids(run: Any, sizes: Any, leader: Any) -> Any:
     return totals[-1, 0] * scale, bests[-1, 0] / totals[-1, 0] if totals[-1, 0] else 0.0
 
 
-@njit(inline="always")
+@inline
 def _over_issued(run: Any, issued: Any) -> Any:
     """A run's mean evidence over the issued ids, the largest, and whose that is."""
     total, best, leader = 0.0, -1.0, 0
@@ -117,7 +117,7 @@ def _over_issued(run: Any, issued: Any) -> Any:
     return total / len(issued), best, leader
 
 
-@njit(inline="always")
+@inline
 def _block_factors(keyed: Any, places: Any, bets: Any, count: int, base: int, blocks: int) -> Any:
     """What each block from `base` on multiplies each value of `count` symbols by, and each token's symbol."""
     symbols = np.empty(len(places), np.uint8)
@@ -134,7 +134,7 @@ def _block_factors(keyed: Any, places: Any, bets: Any, count: int, base: int, bl
     return factors, symbols
 
 
-@njit(inline="always")
+@inline
 def _look(factors: Any, base: int, look: int, sizes: Any, issued: Any, run: Any, best_run: Any, leader: Any) -> Any:
     """The evidence of the best run that ends with block `look`, its start, and what `_over_ids` says of it."""
     run[:] = 1
@@ -154,7 +154,7 @@ def _look(factors: Any, base: int, look: int, sizes: Any, issued: Any, run: Any,
     return best, best_start, blind, share
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@kernel
 def weigh(
     keyed: Any,
     places: Any,
@@ -200,7 +200,7 @@ def weigh(
     return evidence, findings[:found], confidences[:found]
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@kernel
 def screen(
     keyed: Any, places: Any, bets: Any, counts: Any, lengths: Any, sizes: Any, issued: Any, enough: float
 ) -> Any:
@@ -217,7 +217,7 @@ def screen(
     return highest
 
 
-@njit(inline="always")
+@inline
 def _confidence(run: Any, sizes: Any, issued: Any, leader: Any, blind: float, share: float, prior: float) -> float:
     """The leader's probability against all other ids and "no mark". With a list, the leader becomes the list's."""
     confidence = share * blind / (blind + 1 / prior)
@@ -237,7 +237,7 @@ def _confidence(run: Any, sizes: Any, issued: Any, leader: Any, blind: float, sh
     return confidence if doubt < RIVALS else MIXED
 
 
-@njit(inline="always")
+@inline
 def _span(keyed: Any, places: Any, bets: Any, symbols: Any, leader: Any, limits: Any, closes: bool) -> Any:
     """The stretch within `limits` that favours the leader most, by Kadane's algorithm on likelihood ratios."""
     low, high = limits
@@ -252,7 +252,7 @@ def _span(keyed: Any, places: Any, bets: Any, symbols: Any, leader: Any, limits:
     return (start, high) if closes and ratio * np.exp(_AT_EDGE) > best else span
 
 
-@njit(inline="always")
+@inline
 def _matched(factors: Any, leader: Any, span: Any, look: int) -> int:
     """Bit k is set if block `look` - k touches the span and supports the leader."""
     bits = 0
