@@ -18,7 +18,7 @@ CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CACHE = Path(__file__).parent.parent / ".cache" / "benchmarks"
 BATCH = 32
 # First rows of c4.jsonl. Constants were chosen on "tune" alone, and figures come from "report".
-SPLITS = {"tune": 0, "report": 500}
+SPLITS = {"tune": 0, "report": 500, "speed": 500}
 
 
 def arguments(description):
@@ -46,12 +46,13 @@ class Setup(NamedTuple):
 
 
 SETUPS = {
-    "block": Setup("block", {}, {"tune": 128, "report": 512}),
-    "weave": Setup("weave", {}, {"tune": 128, "report": 960}),
+    "block": Setup("block", {}, {"tune": 128, "report": 256, "speed": BATCH}),
+    "weave": Setup("weave", {}, {"tune": 128, "report": 960, "speed": BATCH}),
     "weave-32": Setup("weave", {"payload_bits": 32}, {"report": 480}),
     "weave-chat": Setup("weave", {}, {"report": 200}, CHAT_MODEL, 0.7),
     "weave-posts": Setup("weave", {}, {"report": 980}, tokens=20, per_id=5),
     "codebook": Setup("codebook", {}, {"tune": 64, "report": 400}, temperature=0, tokens=128),
+    "codebook-16": Setup("codebook", {"payload_bits": 16}, {}),
     "codebook-chat": Setup("codebook", {}, {"report": 200}, CHAT_MODEL, 0, 128),
 }
 

@@ -55,9 +55,10 @@ class Rig(contextlib.ExitStack):
         """Outputs per CPU-second and per second, on a backlog that is built while the job is stopped."""
         self.process.send_signal(signal.SIGSTOP)
         self.send(records)
+        goal = self.written() + outputs
         cpu, started = sum(self.process.cpu_times()[:2]), time.monotonic()
         self.process.send_signal(signal.SIGCONT)
-        wait_until(lambda: self.written() >= outputs, "the outputs", 600)
+        wait_until(lambda: self.written() >= goal, "the outputs", 600)
         return outputs / (sum(self.process.cpu_times()[:2]) - cpu), outputs / (time.monotonic() - started)
 
 

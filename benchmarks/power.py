@@ -117,7 +117,7 @@ def beside_the_paper(rows, data, split):
 
 def main():
     parser = corpus.arguments(__doc__)
-    parser.add_argument("--split", choices=corpus.SPLITS, default="report")
+    parser.add_argument("--split", choices=HUMAN_ROWS, default="report")
     parser.add_argument("--setup", choices=corpus.SETUPS, default="block")
     options = parser.parse_args()
     rows = edited_texts(options.data, options.split, options.setup)

@@ -31,8 +31,7 @@ def synthid_scorer():
 
 def against_peer(data, folder, keys, keyring, setup):
     reference, detector, peer = load_tokenizer(corpus.MODEL).reference, Detector(keyring), synthid_scorer()
-    made = corpus.generations(data, "report", setup)
-    marked = np.array([one["tokens"] for one in made if one["key"] == made[0]["key"]])
+    marked = np.array([one["tokens"] for one in corpus.generations(data, "speed", setup)])
     body = []
     for name, rows in (("human", timing.human_passages(data)), ("all marked", np.tile(marked, (150, 1)))):
         texts = reference.decode_batch(rows.tolist())
@@ -69,6 +68,28 @@ def short_posts(data, folder, keys, keyring):
     corpus.table([f"{len(posts):,} posts too short to judge", "Microseconds a post"], body)
 
 
+def time_and_memory(keys, path, jobs=1):
+    """By GNU time, because a child of this large process would inherit its peak."""
+    command = ["/usr/bin/time", "-f", "%e %M", timing.BLOCKMARK, "detect", "--jobs", str(jobs), "--keys", keys, path]
+    seconds, peak = subprocess.run(
+        command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, check=True
+    ).stderr.split()
+    return f"{float(seconds):.1f} s", f"{int(peak) / 1024:.0f} MB"
+
+
+def large_files(data, folder, keys, _keyring):
+    texts, body = load_tokenizer(corpus.MODEL).reference.decode_batch(timing.human_passages(data).tolist()), []
+    for name, contents, count in (
+        ("200-token texts", texts, 10_000),
+        ("real posts", [row["text"] for row in corpus.rows(data, "posts")], 200_000),
+    ):
+        for size in (count, 10 * count):
+            records = ({"id": number, "text": contents[number % len(contents)]} for number in range(size))
+            path = timing.write_records(folder / "large.jsonl", records)
+            body.append([f"{size:,} {name}", *(", ".join(time_and_memory(keys, path, jobs)) for jobs in (1, 2))])
+    corpus.table(["`blockmark detect`, with start-up", "One process", "Two, with the larger one's memory"], body)
+
+
 def streams(data, folder, keys, keyring):
     texts = load_tokenizer(corpus.MODEL).reference.decode_batch(timing.human_passages(data).tolist())
     one = timing.write_records(folder / "one.jsonl", [{"text": texts[0]}])
@@ -77,13 +98,10 @@ def streams(data, folder, keys, keyring):
         for seq in range(10)
         for number in range(10_000)
     )
-    # GNU time, because a child of this large process would inherit its peak.
-    command = ["/usr/bin/time", "-f", "%M", timing.BLOCKMARK, "detect", "--keys", keys]
-    path = timing.write_records(folder / "open.jsonl", events)
-    peak = int(subprocess.run([*command, path], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, check=True).stderr)
+    peak = time_and_memory(keys, timing.write_records(folder / "open.jsonl", events))[1]
     body = [
         ["`blockmark detect` of one post, warm", f"{timing.seconds(lambda: timing.run_detect(keys, one)):.2f} s"],
-        ["Peak memory with 10,000 open streams of 400 tokens", f"{peak / 1024:.0f} MB"],
+        ["Peak memory with 10,000 open streams of 400 tokens", peak],
     ]
     book, detector = corpus.rows(data, "books")[0]["text"], Detector(keyring)
     for size in (20_000, 200_000):
@@ -101,11 +119,12 @@ def main():
     parser = corpus.arguments(__doc__)
     parser.add_argument("--setup", choices=["block", "weave"], default="block")
     options = parser.parse_args()
-    timing.use_one_core()
-    keyring = corpus.keyring(corpus.generations(options.data, "report", options.setup)[0]["key"], options.setup)
+    keyring = corpus.keyring("speed/0", options.setup)
     with tempfile.TemporaryDirectory() as name:
         rig = (options.data, Path(name), Path(name) / "keys.json", keyring)
         keyring.save(Path(name) / "keys.json")
+        large_files(*rig)
+        timing.use_one_core()
         against_peer(*rig, options.setup)
         short_posts(*rig)
         streams(*rig)

@@ -39,7 +39,7 @@ def write_records(path, records):
 
 def run_detect(keys, path):
     """Returns the command's resource usage."""
-    process = subprocess.Popen([BLOCKMARK, "detect", "--keys", keys, path], stdout=subprocess.DEVNULL)
+    process = subprocess.Popen([BLOCKMARK, "detect", "--jobs", "1", "--keys", keys, path], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode:

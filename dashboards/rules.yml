@@ -84,6 +84,13 @@ groups:
           summary: More than 1% of records are rejected
           runbook: dashboards/RUNBOOK.md#blockmarkrejectshigh
 
+      - alert: BlockmarkEvicting
+        expr: sum by (kind) (increase(blockmark_evictions_total[10m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Streams or authors are being ended early for lack of room
+          runbook: dashboards/RUNBOOK.md#blockmarkevicting
+
       # A process that is found by DNS vanishes instead of going down, hence the second part of these two.
       - alert: BlockmarkProcessorDown
         expr: |

@@ -251,3 +251,18 @@ tests:
             exp_annotations:
               summary: The keyring file cannot be used, so the old keys are still in force
               runbook: dashboards/RUNBOOK.md#blockmarkkeyringbroken
+
+  - name: no evictions are silent, and one fires
+    interval: 1m
+    input_series:
+      - series: 'blockmark_evictions_total{kind="stream"}'
+        values: 0x10 1x10
+    alert_rule_test:
+      - {alertname: BlockmarkEvicting, eval_time: 9m, exp_alerts: []}
+      - alertname: BlockmarkEvicting
+        eval_time: 13m
+        exp_alerts:
+          - exp_labels: {severity: warning, kind: stream}
+            exp_annotations:
+              summary: Streams or authors are being ended early for lack of room
+              runbook: dashboards/RUNBOOK.md#blockmarkevicting

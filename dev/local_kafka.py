@@ -10,6 +10,8 @@ import time
 import uuid
 from pathlib import Path
 
+from filelock import FileLock
+
 ROOT = Path(__file__).parent.parent
 JARS = ROOT / ".cache" / "kafka" / "jars"
 JAVA = ["java", "-Xmx768m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-cp", f"{JARS}/*"]
@@ -30,6 +32,7 @@ def wait_until(condition, what, seconds=90):
     return value
 
 
+@FileLock(f"{JARS}.lock")
 def fetch_jars():
     done = JARS / ".resolved"
     pom = Path(__file__).with_name("kafka-pom.xml")

@@ -16,8 +16,8 @@ from blockmark_stream.demo import recordings
 from dev.deployment import BLOCKMARK, Api, Deployment, Service
 from dev.local_kafka import LocalKafka, free_port
 
-# Spinning threads would starve the brokers and servers that share the machine with a model.
-os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# A model's threads would starve the brokers, servers and other tests that share the machine.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 GPT2 = "openai-community/gpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

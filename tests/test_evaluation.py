@@ -81,7 +81,7 @@ def test_an_interval_covers_the_truth():
 
 @pytest.fixture(scope="module")
 def bench(tmp_path_factory):
-    writer = Writer(SMALL, Sampling(max_tokens=70, min_tokens=70))
+    writer = Writer(SMALL, Sampling(max_tokens=70, min_tokens=70, temperature=2))  # any colder, and it loops
     return Bench(writer, PROMPTS, Cache(tmp_path_factory.mktemp("cache")))
 
 

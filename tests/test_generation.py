@@ -57,12 +57,10 @@ def test_each_row_gets_its_payload_and_the_arguments_can_be_reused(model, tokeni
     [{"do_sample": False}, {"top_k": 1}, {"temperature": 0.3, "top_p": 0.5}, {"temperature": 1.5, "top_k": 0}],
     ids=str,
 )
-def test_every_sampler_carries_the_mark(model, tokenizer, keyring, detector, decoding):
-    arguments = LONG | decoding | {"no_repeat_ngram_size": 3}
-    assert payloads_of(detector, continuations(model, tokenizer, **arguments, **blockmark.marking(keyring, 5))) == [
-        5,
-        5,
-    ]
+def test_every_sampler_carries_the_mark(model, tokenizer, decoding):
+    keyring, arguments = Keyring([make_key("strong", delta=5.0)]), LONG | decoding | {"no_repeat_ngram_size": 3}
+    texts = continuations(model, tokenizer, **arguments, **blockmark.marking(keyring, 5))
+    assert payloads_of(Detector(keyring), texts) == [5, 5]
 
 
 def test_a_row_that_ends_early_leaves_the_others_marked(model, tokenizer, keyring, detector):

@@ -26,19 +26,20 @@ def test_the_schedule_follows_the_documented_format(key):
         counters = b"".join(number.to_bytes(16, "big") for number in range(count // 16 + 1))
         return Cipher(algorithms.AES(subkey), modes.ECB()).encryptor().update(counters)[:count]
 
-    def shuffled(payload):
+    def shuffled(payload, block):
         subkey, halves = (
             hmac.digest(key.secret, b"blockmark/1/block/payload", hashlib.sha256),
             [payload & 7, payload >> 3],
         )
-        for turn in range(10):
+        for turn in range(10 * block, 10 * block + 10):
             data = halves[turn % 2].to_bytes(8, "little") + turn.to_bytes(8, "little")
             halves[1 - turn % 2] ^= Cipher(algorithms.AES(subkey), modes.ECB()).encryptor().update(data)[0] & 7
         return halves[1] << 3 | halves[0]
 
     schedule = key.scheme.schedule(key.secret, load_tokenizer(GPT2))
     assert list(schedule.splits[:1000].flat) == [byte & 1 for byte in stream(b"split", 8000)]
-    words = key.scheme.code.encode([shuffled(9) ^ mask % 64 for mask in stream(b"mask", 16 * 8)[15::16]])
+    masks = stream(b"mask", 16 * 8)[15::16]
+    words = key.scheme.code.encode([shuffled(9, block) ^ mask % 64 for block, mask in enumerate(masks)])
     padded = [bit ^ pad & 1 for bit, pad in zip(words.flat, stream(b"pad", 248), strict=True)]
     assert schedule.wanted([9])[0].tolist() == padded
 

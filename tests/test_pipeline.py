@@ -101,6 +101,15 @@ def test_a_flood_of_streams_closes_the_oldest_with_a_result(detector):
     assert [(update.id, update.incomplete) for update in run.finals] == [("0", True), ("1", True)]
 
 
+def test_streams_that_wait_for_a_missing_piece_have_bounded_memory_and_evictions_are_counted(detector):
+    streams, events = Streams(), [Event(str(number), "word " * 1000, "", seq=1) for number in range(10)]
+    output = Pipeline(detector, Limits(max_held_bytes=70_000)).step(streams, events)
+    assert (output.evicted, list(streams.open)) == (7, ["7", "8", "9"])
+    assert [(u.tokens, u.missing_pieces) for u in output.updates if u.final] == [(1001, 1)] * 7
+    Pipeline(detector).step(streams, [], float("inf"))
+    assert streams.held_bytes == 0
+
+
 def test_a_higher_revision_supersedes_and_is_never_spliced(detector, text):
     old, new = pieces("a", human_text(1), 50), pieces("a", text, 50, revision=2)
     run = Run(detector).feed(old[:5] + new[:3] + old[5:] + new[3:]).end()

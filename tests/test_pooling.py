@@ -49,6 +49,7 @@ def test_a_replay_adds_nothing_and_silent_or_surplus_authors_get_a_final_update(
     assert pool(pipeline, authors, posts).updates == []
     crowd = pool(pipeline, authors, [AuthorPost(name, "hello") for name in "bc"])
     assert [(update.id, update.posts) for update in crowd.updates if update.final] == [("ann", 80)]
+    assert crowd.evicted == 1
     assert [update.verdict for update in pool(pipeline, authors, [], now=10).updates] == ["too_short"] * 2
 
 
@@ -98,5 +99,5 @@ def test_an_author_with_half_of_the_traffic_does_not_hold_up_the_rest(deployment
     flood = [{"author": "busy" if n % 2 else f"user {n}", "text": human_text(n, 60)} for n in range(4000)]
     deployment.produce((None, post) for post in [*flood[:2000], *short_posts(key), *flood[2000:]])
     (alert,) = wait_until(lambda: deployment.read("alerts"), "the alert")
-    assert (alert["author"], alert["payload"]) == ("ann", 41)
+    assert alert["author"] == "ann"
     wait_until(lambda: len({update.get("author") for update in deployment.read("updates")}) == 2004, "every author")

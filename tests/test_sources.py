@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blockmark_stream import sources
-from blockmark_stream.embedded import read_events
+from blockmark_stream.embedded import events_of, read_chunks
 from blockmark_stream.events import MAX_RECORD_BYTES, Event, Fields
 from tests.conftest import json_lines
 
@@ -26,7 +26,9 @@ def table(rows, **dialect):
 
 def read(tmp_path, name, data, form="auto"):
     (tmp_path / name).write_bytes(data)
-    items = [item for batch in read_events([str(tmp_path / name)], form, Fields()) for item in batch]
+    items = [
+        item for chunk in read_chunks([str(tmp_path / name)], form, Fields()) for item in events_of(chunk, Fields())
+    ]
     events = [item for item in items if isinstance(item, Event)]
     return events, [(item.code, item.origin.partition(name)[2]) for item in items if not isinstance(item, Event)]
 

@@ -1,6 +1,7 @@
 import itertools
 import sys
 import unicodedata
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blockmark.text.folding import fold
-from blockmark.text.reader import LONGEST_RUN, Cursor, reader_for
+from blockmark.text.reader import LONGEST_RUN, Cursor, Locator, reader_for
 from blockmark.text.tokenizer import load_tokenizer
 from tests.conftest import GPT2, HUMAN, SMOL, marked_text
 
@@ -34,6 +35,16 @@ def test_any_cutting_gives_the_tokens_and_places_of_the_whole(name, text, places
     parts.append(reader.read(cursor, "", final=True))
     assert np.concatenate([tokens for tokens, _ in parts]).tolist() == reader.read_whole([text])[0].tolist()
     assert np.concatenate([ends for _, ends in parts]).tolist() == reader.read(Cursor(), text, final=True)[1].tolist()
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@given(text=texts, section=st.sampled_from([1, 7, 700]), rng=st.randoms())
+def test_a_token_is_placed_alike_by_section_and_in_one_pass(name, text, section, rng):
+    reader = reader_for(load_tokenizer(name))
+    ends = reader.read(Cursor(), text, final=True)[1].tolist()
+    locate, tokens = Locator(reader, text, len(ends)), rng.sample(range(1, len(ends)), min(len(ends[1:]), 5))
+    with mock.patch("blockmark.text.reader._SECTION", section):
+        assert list(map(locate, tokens)) == [ends[token - 1] for token in tokens]
 
 
 @pytest.mark.parametrize("name", FAMILIES)

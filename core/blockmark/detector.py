@@ -15,7 +15,7 @@ from blockmark.progress import Pool, Progress, Tape, Track
 from blockmark.result import Result, Verdict
 from blockmark.schemes.base import BLOCK_MAP_LENGTH, PoolingScorer, Question, Reading, Scorer, Window
 from blockmark.schemes.paper_rule import PaperRule
-from blockmark.text.reader import Cursor, Reader, reader_for
+from blockmark.text.reader import Locator, Reader, reader_for
 from blockmark.text.tokenizer import Tokens, find_tokenizer
 
 DEFAULT_ALPHA = 1e-6
@@ -258,18 +258,7 @@ class Detector:
 
 
 def _window(reader: Reader, text: str, tokens: Tokens) -> Window:
-    """A whole text. Only a mark that starts or ends inside it pays for finding the tokens' characters."""
-    ends = None
-
-    def locate(token: int) -> int:
-        nonlocal ends
-        if token in (0, len(tokens)):
-            return len(text) if token else 0
-        if ends is None:
-            ends = reader.read(Cursor(), text, final=True)[1]
-        return int(ends[token - 1])
-
-    return Window(tokens, 0, locate)
+    return Window(tokens, 0, Locator(reader, text, len(tokens)))
 
 
 class Stream:

@@ -1,6 +1,7 @@
 """Runs the pipeline over files and pipes, with no broker."""
 
 import itertools
+import logging
 import math
 import queue
 import threading
@@ -17,37 +18,43 @@ from blockmark_stream.streams import Streams
 
 _TICK_SECONDS = 0.25
 
+_log = logging.getLogger(__name__)
+
 
 def layout_of(fields: Fields) -> sources.Layout:
     typed = ("seq", "final", "revision", "deleted", "tokens")
     return sources.Layout(fields.text, fields.id, typed, (fields.author, *fields.passed), in_pieces=True)
 
 
-def read_events(names: Sequence[str], form: sources.Format, fields: Fields) -> Iterator[Batch]:
+def read_chunks(names: Sequence[str], form: sources.Format, fields: Fields) -> Iterator[sources.Chunk]:
     for name in names:
-        for items in sources.read(name, form, layout_of(fields)):
-            yield [
-                Rejection(record.code, record.message, origin)
-                if type(record) is InputError
-                else fields.event(record, origin)
-                for record, origin in items
-            ]
+        yield from sources.read_chunks(name, form, layout_of(fields))
 
 
-def run(pipeline: Pipeline, batches: Iterable[Batch], *, live: bool) -> Iterator[tuple[Batch, Output]]:
-    """Each batch with its output. Only time spent waiting for a `live` input counts towards the idle timeout."""
-    streams, authors = Streams(), Authors()
+def events_of(chunk: sources.Chunk, fields: Fields) -> Batch:
+    return [
+        Rejection(record.code, record.message, origin) if type(record) is InputError else fields.event(record, origin)
+        for record, origin in chunk()
+    ]
+
+
+def run(pipeline: Pipeline, work: Iterable[tuple[Batch | Output, float]]) -> Iterator[tuple[Batch, Output]]:
+    """Each batch with its output. `work` has the seconds waited for each, and outputs in place of some batches."""
+    streams, authors, warned = Streams(), Authors(), False
     # The end of the input is a wait that never ends.
-    for batch, waited in itertools.chain(_with_waits(batches), [([], math.inf)]):
-        now = streams.clock + (waited if live or waited == math.inf else 0)
+    for item, waited in itertools.chain(work, [([], math.inf)]):
+        batch, now = [] if isinstance(item, Output) else item, streams.clock + waited
         if batch and isinstance(batch[0], Event):
             batch[0].time = now
-        output = pipeline.step(streams, batch, now)
+        output = item if isinstance(item, Output) else pipeline.step(streams, batch, now)
         yield batch, output
-        yield [], pool(pipeline, authors, output.posts, now)
+        yield [], (pooled := pool(pipeline, authors, output.posts, now))
+        if (output.evicted or pooled.evicted) and not warned:
+            warned = True
+            _log.warning("too many streams or authors are open, so the longest idle are being ended early")
 
 
-def _with_waits(batches: Iterable[Batch]) -> Iterator[tuple[Batch, float]]:
+def with_waits(batches: Iterable[Batch]) -> Iterator[tuple[Batch, float]]:
     """Reads on a thread, and yields empty batches while a pipe is silent."""
     arrived: queue.Queue[Batch | BaseException | None] = queue.Queue(2)
 

@@ -11,6 +11,9 @@ from blockmark import ConfigError, InputError
 from blockmark.errors import ErrorCode
 
 MAX_RECORD_BYTES = 1 << 24
+MAX_EVENTS = 200_000
+# In characters or tokens. Each block of a piece gets an update.
+MAX_PIECE = 1 << 20
 MAX_ID_LENGTH = 1024
 MAX_PASSED_BYTES = 1 << 16
 MAX_SEQ = 1 << 31
@@ -69,6 +72,8 @@ class Fields:
         """The events of one JSON record: an object, or an array of them."""
         try:
             value = decode_record(data)
+            if type(value) is list and len(value) > MAX_EVENTS:
+                raise InputError("too_large", f"{len(value)} events exceed the limit of {MAX_EVENTS} in one record")
         except InputError as error:
             return [Rejection(error.code, error.message, origin)]
         return [self.event(*element) for element in elements(value, origin)]
@@ -111,6 +116,8 @@ class Fields:
         if stream_id is None and (seq is not None or deleted):
             raise InputError("missing_id", f"a piece or a deletion needs its stream's id in {self.id!r}")
         content = "" if deleted else self._content(record, may_be_empty=final and seq is not None)
+        if seq is not None:
+            check_piece(content)
         return Event(stream_id or origin, content, origin, passed, seq, final, revision, deleted)
 
     def _content(self, record: dict[str, Any], *, may_be_empty: bool) -> str | list[int]:
@@ -137,9 +144,17 @@ class Fields:
         )
 
 
+def check_piece(content: str | list[int]) -> None:
+    if len(content) > MAX_PIECE:
+        raise InputError("too_large", f"it exceeds the limit of {MAX_PIECE} characters or tokens in a piece")
+
+
 def decode_record(data: bytes, limit: int = MAX_RECORD_BYTES) -> Any:
     if len(data) > limit:
         raise InputError("too_large", f"the record exceeds the limit of {limit} bytes")
+    # Two bytes of JSON can become 70 in memory.
+    if len(data) > limit // 16 and data.count(b"{") + data.count(b"[") > limit // 16:
+        raise InputError("too_large", f"the record exceeds the limit of {limit // 16} opening brackets")
     try:
         return _decode_json(data)
     except RecursionError:

@@ -36,6 +36,11 @@ class Order(msgspec.Struct, array_like=True):
     digests: bytes = b""
     missing: int = 0
 
+    @property
+    def waiting_bytes(self) -> int:
+        """At worst, in memory."""
+        return sum(len(p.content) * (4 if isinstance(p.content, str) else 40) + 200 for p in self.early.values())
+
     def is_repeat(self, seq: int, piece: Piece) -> bool:
         """Raises InputError if `seq` is known with other content, or was given up."""
         if seq in self.early:

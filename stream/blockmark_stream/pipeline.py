@@ -25,6 +25,7 @@ class Limits:
     remember_closed: float = 900.0
     remember_authors: float = 7 * 86_400.0
     max_open: int = 100_000
+    max_held_bytes: int = 1 << 28
     max_closed: int = 200_000
     max_authors: int = 100_000
 
@@ -53,6 +54,10 @@ class Output:
     """By `update_id`, for the watermarked updates."""
     posts: list[AuthorPost] = field(default_factory=list)
     """For `pooling.pool`, wherever their authors' states are."""
+    lines: bytes = b""
+    """Updates as JSON Lines, in place of `updates`, from another process."""
+    evicted: int = 0
+    """The streams or pools that were ended early, to make room."""
 
 
 class Pipeline:
@@ -116,8 +121,10 @@ class _Step:
         streams.clock = max(streams.clock, now)
         while streams.open:
             stream_id, state = next(iter(streams.open.items()))
-            if state.time + limits.idle_timeout > streams.clock and len(streams.open) <= limits.max_open:
-                break
+            if state.time + limits.idle_timeout > streams.clock:
+                if not self._crowded():
+                    break
+                self.output.evicted += 1
             self._score(stream_id, state, timed_out=True)
         while streams.closed:
             stream_id = next(iter(streams.closed))
@@ -126,6 +133,9 @@ class _Step:
                 break
             streams.remove(stream_id)
             self.output.changed.add(stream_id)
+
+    def _crowded(self) -> bool:
+        return len(self._streams.open) > self._limits.max_open or self._streams.held_bytes > self._limits.max_held_bytes
 
     def _whole_post(self, event: Event, result: Result) -> None:
         content = checksum(event.content)
@@ -171,7 +181,7 @@ class _Step:
         else:
             state.passed = event.passed
         self._score(event.id, state)
-        if len(self._streams.open) > self._limits.max_open:
+        if self._crowded():
             self.advance_clock(event.time)
 
     def _score(self, stream_id: str, state: StreamState, *, timed_out: bool = False) -> None:

@@ -55,8 +55,10 @@ def _forget_silent(pipeline: Pipeline, authors: Authors, now: float, output: Out
     authors.clock, limits = max(authors.clock, now), pipeline.limits
     while authors.states:
         author, state = next(iter(authors.states.items()))
-        if state.time + limits.remember_authors > authors.clock and len(authors) <= limits.max_authors:
-            return
+        if state.time + limits.remember_authors > authors.clock:
+            if len(authors) <= limits.max_authors:
+                return
+            output.evicted += 1
         del authors.states[author]
         output.changed.add(author)
         if last := state.latest:

@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import csv
+import functools
 import gzip
 import io
 import itertools
@@ -11,12 +12,12 @@ import re
 import stat
 import sys
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, cast, get_args
 
 from blockmark import ConfigError, InputError
-from blockmark_stream.events import MAX_RECORD_BYTES, decode_record, elements
+from blockmark_stream.events import MAX_PIECE, MAX_RECORD_BYTES, decode_record, elements
 
 Format = Literal["auto", "jsonl", "json", "csv", "text", "lines"]
 FORMATS = get_args(Format)
@@ -31,6 +32,8 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 
 # A record, or the reason why there is none, with its place.
 Item = tuple[Any, str]
+# Gives a batch of them. It can be sent to another process, which then does the decoding.
+Chunk = Callable[[], list[Item]]
 
 
 class Layout(NamedTuple):
@@ -63,6 +66,10 @@ def is_live(name: str) -> bool:
 
 def read(name: str, form: Format, layout: Layout) -> Iterator[list[Item]]:
     """Batches of the records in one input. Trouble with it comes as an InputError in place of a record."""
+    return (chunk() for chunk in read_chunks(name, form, layout))
+
+
+def read_chunks(name: str, form: Format, layout: Layout) -> Iterator[Chunk]:
     label = "stdin" if name == "-" else name.encode(errors="replace").decode()
     suffixes = [suffix.lower() for suffix in Path(name).suffixes]
     try:
@@ -80,9 +87,14 @@ def read(name: str, form: Format, layout: Layout) -> Iterator[list[Item]]:
                 form = _guess(head, "".join(suffixes[-1:]), layout)
             yield from _read_as(form, itertools.chain([head], chunks), label, layout, is_live(name))
     except InputError as error:
-        yield [(error, label)]
+        yield _ready([(error, label)])
     except (OSError, EOFError, zlib.error) as error:
-        yield [(InputError("unreadable", f"cannot read it: {getattr(error, 'strerror', None) or error}"), label)]
+        cause = getattr(error, "strerror", None) or error
+        yield _ready([(InputError("unreadable", f"cannot read it: {cause}"), label)])
+
+
+def _ready(items: list[Item]) -> Chunk:
+    return functools.partial(list, items)
 
 
 def _head(chunks: Iterator[bytes]) -> bytes:
@@ -112,32 +124,33 @@ def _guess(head: bytes, suffix: str, layout: Layout) -> Format:
     return "csv" if named and named > 1 else plain
 
 
-def _read_as(form: Format, chunks: Iterator[bytes], label: str, layout: Layout, live: bool) -> Iterator[list[Item]]:
+def _read_as(form: Format, chunks: Iterator[bytes], label: str, layout: Layout, live: bool) -> Iterator[Chunk]:
     if form == "csv":
         yield from _batched(_table(chunks, label, layout), 1 if live else _ROWS_PER_BATCH)
     elif form == "json":
         document = decode_record(_gather(chunks, MAX_DOCUMENT_BYTES), MAX_DOCUMENT_BYTES)
         yield from _batched(elements(document, label), _ROWS_PER_BATCH)
     elif form == "text":
-        yield from ([(record, label)] for record in _plain_text(chunks, label, layout, live and layout.in_pieces))
+        records = _plain_text(chunks, label, layout, live and layout.in_pieces)
+        yield from (_ready([(record, label)]) for record in records)
     else:
-        first = 1
+        first, decode = 1, _json_lines if form == "jsonl" else functools.partial(_text_lines, layout=layout)
         for lines in _lines(chunks):
-            yield (_json_lines(lines, label, first) if form == "jsonl" else _text_lines(lines, label, first, layout))
+            yield functools.partial(decode, lines, label, first)
             first += len(lines)
 
 
-def _batched(items: Iterator[Item], size: int) -> Iterator[list[Item]]:
+def _batched(items: Iterator[Item], size: int) -> Iterator[Chunk]:
     batch = []
     try:
         for item in items:
             batch.append(item)
             if len(batch) == size:
-                yield batch
+                yield _ready(batch)
                 batch = []
     finally:
         if batch and not isinstance(sys.exception(), GeneratorExit):
-            yield batch  # also before a read error, so that the records ahead of it are kept
+            yield _ready(batch)  # also before a read error, so that the records ahead of it are kept
 
 
 def _gather(chunks: Iterator[bytes], limit: int) -> bytes:
@@ -210,7 +223,7 @@ def _plain_text(chunks: Iterator[bytes], label: str, layout: Layout, in_pieces: 
         seq, blank = -1, ""
         for seq, piece in enumerate(codecs.iterdecode(chunks, "utf-8")):
             text = blank + piece
-            kept = text.rstrip() if len(text) < MAX_RECORD_BYTES // 2 else text
+            kept = text.rstrip() if len(text) < MAX_PIECE // 2 else text
             blank = text[len(kept) :]
             yield {layout.id: label, layout.text: kept, "seq": seq}
         yield {layout.id: label, "seq": seq + 1, "final": True}

@@ -62,6 +62,9 @@ class Streams:
         self._digests: dict[bytes, bytes] = {}
         """Of the issued lists that streams opened with. A stored stream holds only the digest."""
         self._lists: dict[bytes, bytes] = {}
+        self._held: dict[str, int] = {}
+        self.held_bytes = 0
+        """What senders have made the open streams hold: waiting pieces and passed fields."""
         self.clock = 0.0
         """The source's own time, so that working through a backlog closes no live stream."""
 
@@ -78,12 +81,16 @@ class Streams:
         self.remove(stream_id)
         if state.progress:
             self.open[stream_id] = state
+            if state.order.early or state.passed:
+                self._held[stream_id] = state.order.waiting_bytes + sum(len(value or b"") for value in state.passed)
+                self.held_bytes += self._held[stream_id]
         else:
             self.closed[stream_id] = _encode(state)
 
     def remove(self, stream_id: str) -> None:
         self.open.pop(stream_id, None)
         self.closed.pop(stream_id, None)
+        self.held_bytes -= self._held.pop(stream_id, 0)
 
     def closed_at(self, stream_id: str) -> float:
         return _decode_head(self.closed[stream_id]).time

@@ -47,7 +47,7 @@ class Sampling:
         if self.temperature == 0:
             return lengths | {"do_sample": False}
         truncation = {"top_k": self.top_k, "top_p": self.top_p}
-        return lengths | truncation | {"do_sample": True, "temperature": self.temperature}
+        return lengths | truncation | {"do_sample": True, "temperature": float(self.temperature)}
 
 
 class Generator:

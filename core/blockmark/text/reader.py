@@ -4,6 +4,8 @@ A *safe cut* is a place, such as the end of a word, across which neither folding
 looks. Text up to the last safe cut can be tokenised at once, and only the rest has to wait.
 """
 
+import bisect
+import copy
 import functools
 import itertools
 import re
@@ -26,6 +28,8 @@ _WORD_END = rf"[^\s>{INVISIBLE}][{INVISIBLE}]*+(?=[ {SPACES}])"
 _CLAUSE_END = r"[A-Za-z\u3041-\u3096\u30a1-\u30fa\u4e00-\u9fa5](?=[\r\n\u3001\u3002\uff01\uff0c\uff1f])"
 # Stands in for the text before a cut, for tokenizers that treat the start of a text specially.
 _ANCHOR = "a"
+# In characters. A long text's tokens are placed one such section at a time.
+_SECTION = 1 << 12
 
 Places = NDArray[np.int64]
 
@@ -71,8 +75,8 @@ class Reader:
         tokens, bounds = self.tokenizer.encode(parts)
         return tokens, [bounds[first] for first in first_parts]
 
-    def read(self, cursor: Cursor, piece: str, *, final: bool) -> tuple[Tokens, Places]:
-        """Advances `cursor`. Returns the tokens that are now certain, and the character where each ends."""
+    def read(self, cursor: Cursor, piece: str, *, final: bool, placed: bool = True) -> tuple[Tokens, Places]:
+        """Advances `cursor`. Returns the tokens that are now certain and, if `placed`, the character that ends each."""
         text = cursor.waiting + piece
         forced, last_cut = self._find_cuts(text)
         ready = len(text) if final else last_cut
@@ -84,7 +88,7 @@ class Reader:
         anchored: list[bool] = []
         for start, end in itertools.pairwise([0, *forced, ready]):
             cursor.after_safe_cut &= start == 0
-            for word in self._words(text, start, end):
+            for word in self._words(text, start, end) if placed or start == end else [text[start:end]]:
                 plain, cursor.disguised = fold(word, cursor.disguised)
                 words.append(word)
                 folded.append(self._anchor + plain if cursor.after_safe_cut else plain)
@@ -93,7 +97,7 @@ class Reader:
         tokens, bounds = self.tokenizer.encode(folded)
         if self._anchor:
             tokens, bounds = self._drop_anchors(tokens, bounds, anchored)
-        ends = _token_ends(words, bounds, cursor.characters)
+        ends = _token_ends(words, bounds, cursor.characters) if placed else []
         cursor.characters += ready
         return tokens, np.array(ends, np.int64)
 
@@ -125,6 +129,34 @@ class Reader:
             for (start, end), skip in zip(itertools.pairwise(bounds), anchored, strict=True)
         ]
         return np.concatenate(rows), list(itertools.accumulate(map(len, rows), initial=0))
+
+
+class Locator:
+    """Finds the character at which a whole text's token starts. It goes word by word only near that token."""
+
+    __slots__ = ("_count", "_cursors", "_ends", "_firsts", "_reader", "_section", "_text")
+
+    def __init__(self, reader: Reader, text: str, count: int) -> None:
+        self._reader, self._text, self._count, self._section = reader, text, count, -1
+
+    def __call__(self, token: int) -> int:
+        if token in (0, self._count):
+            return len(self._text) if token else 0
+        if self._section < 0:
+            self._cursors, self._firsts = [Cursor()], [0]
+        while self._firsts[-1] < token and len(self._cursors) * _SECTION < len(self._text):
+            cursor, tokens, _ = self._read(len(self._cursors) - 1, placed=False)
+            self._cursors.append(cursor)
+            self._firsts.append(self._firsts[-1] + len(tokens))
+        section = bisect.bisect_left(self._firsts, token) - 1
+        if section != self._section:
+            self._section, self._ends = section, self._read(section, placed=True)[2]
+        return int(self._ends[token - 1 - self._firsts[section]])
+
+    def _read(self, section: int, *, placed: bool) -> tuple[Cursor, Tokens, Places]:
+        cursor, end = copy.copy(self._cursors[section]), (section + 1) * _SECTION
+        piece = self._text[end - _SECTION : end]
+        return cursor, *self._reader.read(cursor, piece, final=end >= len(self._text), placed=placed)
 
 
 def _token_ends(words: list[str], bounds: list[int], at: int) -> list[int]:

@@ -157,7 +157,8 @@ class Processor:
         else:
             output = self._engine.step(partition.streams, read_records(records, self._fields), now)
         partition.unsaved |= output.changed
-        partition.heard = time.monotonic()
+        # Scoring is progress however long it took, or a large record would restart us at every replay.
+        partition.heard = self._last_progress = time.monotonic()
         await self._publish(tp, output)
 
     async def _publish(self, tp: TopicPartition, output: Output) -> None:

@@ -32,6 +32,6 @@ def main() -> None:
     logging.getLogger("kafka").propagate = False
     try:
         cli(prog_name="blockmark")
-    except BlockmarkError as error:
+    except (BlockmarkError, OSError) as error:  # such as a full disk
         click.echo(f"Error: {printable(str(error), keep=_NEWLINE)}", err=True)
         sys.exit(2)

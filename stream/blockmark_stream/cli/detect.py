@@ -1,19 +1,21 @@
 """`blockmark detect`."""
 
+import functools
 import gc
 import sys
+from collections.abc import Iterable
 
 import click
 
 from blockmark import ConfigError, Keyring, PaperRule
 from blockmark.detector import Rule
 from blockmark.schemes.paper_rule import DEFAULT_SHIFTS
-from blockmark_stream import embedded, sources
+from blockmark_stream import embedded, parallel, sources
 from blockmark_stream.cli import options
 from blockmark_stream.cli.options import DetectorSource, bundle, option
 from blockmark_stream.cli.output import write_lines, write_rejections
-from blockmark_stream.events import Event, Fields
-from blockmark_stream.pipeline import Limits, Pipeline
+from blockmark_stream.events import Batch, Event, Fields
+from blockmark_stream.pipeline import Limits, Output, Pipeline
 from blockmark_stream.updates import Update
 
 
@@ -48,6 +50,7 @@ def _rule(rule: str, shifts: int | None, edit_rate: float | None, threshold: str
 @options.input_format
 @options.fields
 @options.limits
+@option("--jobs", type=click.IntRange(1, 64), help="Processes for large files. By default one a core, up to 8.")
 @click.argument("inputs", nargs=-1, required=True)
 def detect(
     source: DetectorSource,
@@ -56,11 +59,13 @@ def detect(
     form: sources.Format,
     fields: Fields,
     limits: Limits,
+    jobs: int | None,
     inputs: tuple[str, ...],
 ) -> None:
     """Look for marks in JSON Lines, JSON, CSV or plain text files, or in a pipe (-)."""
     sources.check_readable(inputs)
-    detector = source.build(Keyring.load(source.keys_path), rule)
+    build = functools.partial(source.build, Keyring.load(source.keys_path), rule)
+    detector = build()
     pipeline = Pipeline(detector, limits, fields.passed)
     view = None
     if sys.stdout.isatty():
@@ -69,11 +74,17 @@ def detect(
         view = ResultView(detector)
     gc.freeze()  # or each collection walks through Numba's objects again
     rejected = False
-    batches = embedded.read_events(inputs, form, fields)
-    for batch, output in embedded.run(pipeline, batches, live=any(map(sources.is_live, inputs))):
+    chunks = embedded.read_chunks(inputs, form, fields)
+    work: Iterable[tuple[Batch | Output, float]]
+    if any(map(sources.is_live, inputs)):
+        work = embedded.with_waits(embedded.events_of(chunk, fields) for chunk in chunks)
+    else:
+        helpers = 0 if view else (jobs or parallel.default_jobs()) - 1
+        work = ((item, 0) for item in parallel.share_out(chunks, pipeline, fields, build, helpers))
+    for batch, output in embedded.run(pipeline, work):
         updates = [u for u in output.updates if isinstance(u, Update) and (every_update or u.final)]
         if view is None:
-            write_lines(updates)
+            write_lines(updates, output.lines)
         else:
             texts: dict[str, str | None] = {}
             for event in batch:

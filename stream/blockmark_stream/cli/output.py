@@ -17,9 +17,9 @@ def printable(text: str, keep: str = "") -> str:
     return _CONTROLS.sub(lambda match: match[0] if match[0] in keep else ascii(match[0])[1:-1], text)
 
 
-def write_lines(records: Sequence[object]) -> None:
-    if records:
-        sys.stdout.buffer.write(_encode_lines(records))
+def write_lines(records: Sequence[object], encoded: bytes = b"") -> None:
+    if records or encoded:
+        sys.stdout.buffer.write(encoded + _encode_lines(records))
         sys.stdout.buffer.flush()
 
 

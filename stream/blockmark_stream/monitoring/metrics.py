@@ -104,6 +104,8 @@ class ProcessorMetrics(_Metrics):
             "latency_seconds", "From the arrival of a batch's first event to its updates.", buckets=_SECONDS, **own
         )
         self.open_streams = Gauge("open_streams", "Streams that have not ended.", **own)
+        evictions = Counter("evictions", "Streams and authors' pools ended early, to make room.", ["kind"], **own)
+        self._evicted_streams, self._evicted_authors = evictions.labels("stream"), evictions.labels("author")
         self.decoy_trials = Counter("decoy_trials", "Texts long enough to judge, scored under a decoy key.", **own)
         hits = Counter("decoy_hits", "Distinct ones with a p-value within the level.", ["level"], **own)
         self.decoy_hits = {level: hits.labels(f"{level:g}") for level in DECOY_LEVELS}
@@ -131,6 +133,7 @@ class ProcessorMetrics(_Metrics):
             self._events.inc(len(batch))
             if isinstance(batch[0], Event):
                 self._latency.observe(max(time.time() - batch[0].time, 0))
+        self._evicted_streams.inc(output.evicted)
         finals = finals_of(output.updates)
         with_blocks = [update for update in finals if update.blocks or update.verdict != "too_short"]
         self._unflagged["too_short"].inc(len(finals) - len(with_blocks))
@@ -144,6 +147,7 @@ class ProcessorMetrics(_Metrics):
             self.rejections.labels(rejection.code).inc()
 
     def observe_pooling(self, output: Output) -> None:
+        self._evicted_authors.inc(output.evicted)
         self._pooled.inc(sum(isinstance(update, Update) and not update.final for update in output.updates))
         for alert in output.alerts:
             self._author_alerts.labels(alert.update.key_id).inc()

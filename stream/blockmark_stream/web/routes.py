@@ -15,7 +15,7 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
 
 from blockmark import Detector, InputError
-from blockmark_stream.events import MAX_RECORD_BYTES, Event, Fields, Rejection
+from blockmark_stream.events import MAX_RECORD_BYTES, Event, Fields, Rejection, check_piece
 from blockmark_stream.web import openapi
 from blockmark_stream.web.backend import Backend, Point
 from blockmark_stream.web.guard import RefusalError, json_response
@@ -155,6 +155,7 @@ async def _body(request: web.Request) -> bytes:
 
 def _score_by_block(detector: Detector, event: Event) -> dict[str, object]:
     try:
+        check_piece(event.content)
         results = detector.advance(detector.open(), event.content, final=True)
     except InputError as error:
         raise RefusalError(400, error.code, error.message) from None
