@@ -14,6 +14,7 @@ import uuid
 from pathlib import Path
 
 import confluent_kafka
+from confluent_kafka.admin import AdminClient, NewTopic
 from prometheus_client.parser import text_string_to_metric_families
 
 from blockmark_stream.broker.connection import Broker
@@ -69,6 +70,12 @@ class Deployment(contextlib.ExitStack):
         kinds = ["events", "prompts", "authors", "updates", "alerts", "rejected"]
         ensure_topics(self.broker, kinds, partitions=self.partitions)
         return self
+
+    def create_platform_topics(self, *names):
+        """With the broker's own settings, as someone else would."""
+        admin = AdminClient({"bootstrap.servers": self.kafka.address, "log_level": 0})
+        for made in admin.create_topics([NewTopic(name, 3) for name in names]).values():
+            made.result()
 
     def start(self, command, env=None):
         service = Service(command, self.folder / f"{uuid.uuid4().hex[:8]}.log", env)

@@ -19,7 +19,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "dashboards" / "RUNBOOK.md"]
 # What each command that keeps running prints once it works. test_install.py installs, and Docker is not run.
 READY = {"serve": "listening on", "worker": "reading prompts", "tail": ""}
-NOT_RUN = re.compile(r"make |pip |.*docker")
+NOT_RUN = re.compile(r"$|make |pip |.*docker")
 # These shorten the runs without touching their command lines.
 SHORT = {
     "PORT": "0",
@@ -56,7 +56,8 @@ def test_commands(page, folder, kafka):
     env["PATH"], address = f"{Path(BLOCKMARK).parent}:{os.environ['PATH']}", ""
     lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
     with Deployment(kafka, None, folder) as deployment:
-        deployment.produce([(None, {"post": {"id": 1, "body": "hello"}})], "posts")
+        if "--topic posts" in page.read_text():
+            deployment.create_platform_topics("posts")
         for line in (
             re.sub("127.0.0.1:9092|kafka:9093", kafka.address, line) for line in lines if not NOT_RUN.match(line)
         ):

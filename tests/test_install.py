@@ -10,14 +10,14 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from huggingface_hub.constants import HF_HUB_CACHE
 
-from blockmark import Keyring
-from blockmark.text.tokenizer import load_tokenizer
 from tests.conftest import GPT2, json_lines, marked_text, require
 
 ROOT = Path(__file__).parent.parent
 UV = [sys.executable, "-m", "uv"]
-NOBODY = 65534
+# Root may write anywhere until it gives up that right.
+UNPRIVILEGED = ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-dac_override"] if os.geteuid() == 0 else []
 
 
 def call(*command, env=None, **options):
@@ -29,9 +29,8 @@ def call(*command, env=None, **options):
 
 @pytest.fixture
 def folder(monkeypatch):
-    """Not under pytest's own, which other users cannot enter."""
+    """Not under pytest's own, which would keep gigabytes of libraries from every run."""
     with tempfile.TemporaryDirectory() as name:
-        Path(name).chmod(0o755)
         for part in ("core", "evaluation", "stream"):
             shutil.copytree(ROOT / part, Path(name, "source", part), ignore=shutil.ignore_patterns("__pycache__"))
         for part in ("pyproject.toml", "README.md"):
@@ -46,24 +45,18 @@ def install(requirement):
     shutil.rmtree("source")
 
 
-def test_a_wheel_detects_without_torch_offline_and_read_only(folder):
+def test_a_wheel_detects_without_torch_offline_and_read_only(folder, keys_file, key):
     call(*UV, "build", "--wheel", "--out-dir", ".", "source")
     install(*folder.glob("*.whl"))
     assert not list(folder.glob("env/lib/*/site-packages/torch"))
     assert len(list(folder.glob("env/lib/*/site-packages/blockmark_stream/web/page/*"))) == 4
-    load_tokenizer(GPT2).reference.save("tokenizer.json")
+    for path in (folder, *(path for path in folder.rglob("*") if path.is_dir() and not path.is_symlink())):
+        path.chmod(0o555)
     with socket.create_server(("127.0.0.1", 0)) as hub:
-        offline = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}"}
-        call("env/bin/blockmark", "keygen", "--keys", "keys.json", "--tokenizer", GPT2, env=offline)
-        post = json_lines([{"text": marked_text(Keyring.load("keys.json").keys[0], 7)}])
-        # Root may write anywhere, so it gives way to a user who owns nothing.
-        user = {"user": NOBODY, "group": NOBODY} if os.geteuid() == 0 else {}
-        for path in (folder, *(path for path in folder.rglob("*") if path.is_dir() and not path.is_symlink())):
-            path.chmod(0o555)
-        Path("keys.json").chmod(0o444)
-        offline |= dict.fromkeys(["HOME", "XDG_CACHE_HOME", "HF_HOME"], str(folder / "no home"))
-        command = ["env/bin/blockmark", "detect", "--keys", "keys.json", "--tokenizer", folder, "-"]
-        assert json.loads(call(*command, input=post, env=offline, **user))["payload"] == 7
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}", "HF_HUB_CACHE": HF_HUB_CACHE}
+        env |= dict.fromkeys(["HOME", "XDG_CACHE_HOME", "HF_HOME"], str(folder / "no home"))
+        command = [*UNPRIVILEGED, "env/bin/blockmark", "detect", "--keys", keys_file, "-"]
+        assert json.loads(call(*command, input=json_lines([{"text": marked_text(key, 7)}]), env=env))["payload"] == 7
         assert not list(folder.rglob("*.nbi"))
         hub.setblocking(False)
         with pytest.raises(BlockingIOError):

@@ -50,16 +50,12 @@ def test_a_platforms_topic_with_read_access_only(deployment, kafka, certificates
     admin = ck.AdminClient({"bootstrap.servers": kafka.address, "log_level": 0})
     topic, group = f"platform-{deployment.prefix}", f"{deployment.prefix}-serve"
 
-    def create(*names):
-        for made in admin.create_topics([ck.NewTopic(name, 3) for name in names]).values():
-            made.result()
-
     def grant(kind, name, operation):
         rule = ("User:guest", "*", operation, ck.AclPermissionType.ALLOW)
         (made,) = admin.create_acls([ck.AclBinding(kind, name, ck.ResourcePatternType.PREFIXED, *rule)]).values()
         made.result()
 
-    create(topic)
+    deployment.create_platform_topics(topic)
     grant(ck.ResourceType.TOPIC, topic, ck.AclOperation.READ)
     grant(ck.ResourceType.TOPIC, deployment.prefix, ck.AclOperation.READ)
     grant(ck.ResourceType.TOPIC, deployment.prefix, ck.AclOperation.WRITE)
@@ -74,7 +70,7 @@ def test_a_platforms_topic_with_read_access_only(deployment, kafka, certificates
     assert needed == [deployment.broker.topic(n) for n in ("authors", "updates", "alerts", "rejected", *changelogs)]
     assert "3 partitions and cleanup.policy=compact" in refused.log
 
-    create(*needed)
+    deployment.create_platform_topics(*needed)
     groupless = deployment.processor(*options, env=SECRET)
     assert (groupless.process.wait(60), "may not join" in groupless.log) == (2, True)
 
