@@ -28,7 +28,12 @@ def test_a_list_as_people_save_it(tmp_path, content):
 
 
 @pytest.mark.parametrize(
-    ("content", "cause"), [("7,a\n7,b", "ids:2.*another label"), ("7\n1e3", "ids:2.*whole number")]
+    ("content", "cause"),
+    [
+        ("7,a\n7,b", "ids:2.*another label"),
+        ("account,ID\n501,7", "ids:1.*first column"),
+        ("7\n1e3", "ids:2.*whole number"),
+    ],
 )
 def test_an_unclear_list_is_refused(tmp_path, content, cause):
     (tmp_path / "ids").write_text(content)

@@ -11,6 +11,7 @@ MAX_LINE_LENGTH = 1024
 _LINE = re.compile(r'\s*"?(\d{1,40})(?:\.0+)?"? *(?:([,;\t]).*|\s*)')
 _BLANK_OR_COMMENT = re.compile(r"[\s,;]*|\s*#(?![A-Z/0]{3}).*")  # "#N/A" and "#REF!" are a spreadsheet's errors
 _HEADING = re.compile(r"\s*\"?[^\W\d].*")
+_LATER_ID_COLUMN = re.compile(r'(?i)(?!\W*(id|payload)\b).*[,;\t] *"?(id|payload)"? *([,;\t].*)?')
 
 
 def read_issued(path: Path) -> dict[int, str | None]:
@@ -31,6 +32,10 @@ def read_issued(path: Path) -> dict[int, str | None]:
             if label and issued.get(payload) not in (None, label):
                 raise ConfigError(f"{path}:{number}: id {payload} already has another label")
             issued[payload] = label or issued.get(payload)
-        elif not _BLANK_OR_COMMENT.fullmatch(line) and (issued or not _HEADING.fullmatch(line)):
+        elif _BLANK_OR_COMMENT.fullmatch(line):
+            continue
+        elif issued or not _HEADING.fullmatch(line):
             raise ConfigError(f"{path}:{number}: expected a whole number, then optionally a comma and a label")
+        elif _LATER_ID_COLUMN.fullmatch(line):
+            raise ConfigError(f"{path}:{number}: the ids must be in the first column, and their labels in the second")
     return issued
