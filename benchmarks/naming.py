@@ -9,7 +9,7 @@ from benchmarks.power import detector
 from blockmark import Detector
 from blockmark.text.tokenizer import load_tokenizer
 
-TRIALS = 10_000
+TRIALS = 2000
 
 
 def overlap(spans, start, end):

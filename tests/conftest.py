@@ -17,7 +17,9 @@ from dev.deployment import BLOCKMARK, Api, Deployment, Service
 from dev.local_kafka import LocalKafka, free_port
 
 # A model's threads would starve the brokers, servers and other tests that share the machine.
+# galois starts Numba's threads, which also resets the number of torch's.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("NUMBA_NUM_THREADS", "1")
 
 GPT2 = "openai-community/gpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

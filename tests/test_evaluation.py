@@ -6,6 +6,8 @@ import shlex
 
 import numpy as np
 import pytest
+import torch
+from transformers import SynthIDTextWatermarkingConfig
 
 from blockmark import ConfigError, Keyring, bounds
 from blockmark.codes import build_code
@@ -101,6 +103,17 @@ def test_each_peer_finds_its_own_mark_and_flags_human_text_as_theory_says(bench,
     assert sum(o.flagged and o.payload in (None, s.payload) for o, s in zip(outcomes, samples, strict=True)) >= 2
     human = [text for text in attacker.apply("first:200", HUMAN) if lengths([text])[0] >= 186]
     assert bench.false_alarms(method, human, 0.01, 2).value == pytest.approx(false_alarms, abs=0.02 + false_alarms / 6)
+
+
+def test_synthid_gives_the_chances_of_transformers_own():
+    config = parse_method("synthid", load_tokenizer(GPT2)).arguments("seed", [0], 1)["watermarking_config"]
+    ours, theirs = (
+        c.construct_processor(999, "cpu") for c in (config, SynthIDTextWatermarkingConfig(**config.to_dict()))
+    )
+    torch.manual_seed(0)
+    for tokens in torch.randint(3, (20, 2, 1)):
+        scores = torch.randn(2, 999).where(torch.rand(2, 999) < 0.05, -torch.inf)
+        assert torch.allclose(ours(tokens, scores).exp(), theirs(tokens, scores).exp(), atol=1e-5)
 
 
 def test_algorithm_3_gives_codewords_and_never_zero():

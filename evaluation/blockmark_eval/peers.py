@@ -12,6 +12,7 @@ from transformers import (
     AutoConfig,
     PreTrainedConfig,
     SynthIDTextWatermarkingConfig,
+    SynthIDTextWatermarkLogitsProcessor,
     WatermarkDetector,
     WatermarkingConfig,
 )
@@ -75,6 +76,22 @@ class Kgw:
         return [_binomial(len(own & green), len(own), config.greenlist_ratio, alpha) for own in pairs]
 
 
+class _SparseSynthId(SynthIDTextWatermarkLogitsProcessor):
+    """The same scores. transformers hashes the whole vocabulary, though top-k has left only a few tokens."""
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        kept, self._offered = scores.topk(int(scores.isfinite().sum(dim=1).max()))
+        return torch.full_like(scores, -torch.inf).scatter(1, self._offered, super().__call__(input_ids, kept))
+
+    def _compute_keys(self, n_minus_1_grams: Any, indices: Any) -> Any:
+        return super()._compute_keys(n_minus_1_grams, self._offered)
+
+
+class _SynthIdConfig(SynthIDTextWatermarkingConfig):
+    def construct_processor(self, vocab_size: int, device: Any) -> Any:  # type: ignore[override]
+        return _SparseSynthId(**self.to_dict(), device=device)
+
+
 class SynthId:
     """transformers' SynthID, scored by its mean g-value, which needs no training. It carries no payload."""
 
@@ -89,7 +106,7 @@ class SynthId:
 
     def _config(self, seed: str) -> Any:
         rng = random.Random(seed)
-        return SynthIDTextWatermarkingConfig(
+        return _SynthIdConfig(
             self._NGRAM, rng.sample(range(1 << 16), self._depth), sampling_table_seed=rng.getrandbits(31)
         )
 
