@@ -124,7 +124,9 @@ def processor(folder, kafka, detector):
 
 def measure(folder, kafka, detector, everything):
     """One short post, then each input: the seconds an event, through each interface."""
-    some, one = [fitting(detector, events) for events in everything], everything[0][:1]
+    # Another detector takes the trial runs, since a decoder remembers its words.
+    trial = Detector(Keyring(detector.keys), alpha=1e-7)
+    some, one = [fitting(trial, events) for events in everything], everything[0][:1]
     costs = [[timing.seconds(lambda e=events: library(detector, e), 1) / len(events) for events in some]]
     alone = [timing.seconds(lambda: library(detector, one), 20)]
     alone.append(timing.seconds(lambda: timing.run_detect(folder / "keys.json", folder / "one.jsonl"), 1))

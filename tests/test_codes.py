@@ -103,7 +103,7 @@ def test_keygen_warns_of_a_code_that_cannot_work_and_92_bit_ids_survive_a_restar
     path, payload = tmp_path / "keys.json", 2**92 - 5
     weak = run("keygen", "--keys", path, "--tokenizer", GPT2, "--code", "bch:127,92")
     assert "cannot work at delta 3" in weak.err
-    assert Block.create(code="bch:127,92", delta=6).warning is None
+    assert Block.create(code="bch:127,92", delta=6).warning is Block.create(code="rs:7,5").warning is None
     events = pieces("a", marked_text(Keyring.load(path).keys[-1], payload, 400, agreement=0.99), 100)
     api = serve()
     api.post(events[:-3])

@@ -93,9 +93,11 @@ def _works(code: Code, delta: float) -> bool:
     evidence = blocks * code.length * bounds.divergence(1 - error, 1 / code.alphabet)
     if evidence < 1.2 * math.log(1e6 * 2**code.message_bits):
         return False
-    # The decoder sees each symbol's majority over the blocks. With two sides, a tie is as good as one vote less.
-    voters = blocks - 1 + blocks % 2
-    outvoted = bounds.at_least(voters // 2 + 1, voters, error)
+    # The decoder sees each symbol's vote over the blocks, which the right side must win against each wrong one.
+    rival = error / (code.alphabet - 1)
+    voters = round(blocks * (1 - error + rival))
+    voters += voters % 2 - 1  # a tie is as good as one vote less
+    outvoted = min((code.alphabet - 1) * bounds.at_least(voters // 2 + 1, voters, rival / (1 - error + rival)), 1)
     # A soft decoder reaches well beyond the radius.
     reach = max(code.radius, len(code.checks) // 5)
     return code.message_bits <= ENUMERATED_BITS or bounds.block_success(code.length, reach, outvoted) > 0.5
