@@ -38,7 +38,7 @@ def main():
     options = corpus.arguments(__doc__).parse_args()
     generator, prompts = corpus.generator_and_prompts(options.data, "report", "block")
     body = []
-    for setup, top_k in (("block", 50), ("weave", 50), ("weave", 0)):
+    for setup, top_k in (("block", 50), ("codebook", 50), ("weave", 50), ("weave", 0)):
         keyring = corpus.keyring("marking", setup)
         Detector(keyring)  # loads the tokenizer, as any earlier call would have
         generator.sampling = Sampling(max_tokens=200, min_tokens=200, top_k=top_k)
