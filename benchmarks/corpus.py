@@ -76,7 +76,7 @@ def issued(setup):
     )
 
 
-def generator_and_prompts(data, split, setup):
+def generator_and_prompts(data, split, setup, quick=True):
     from benchmarks.quick_cpu import quicken
     from blockmark.generation import Generator, Sampling
 
@@ -84,7 +84,8 @@ def generator_and_prompts(data, split, setup):
     chat = settings.model != MODEL
     sampling = Sampling(max_tokens=settings.tokens, min_tokens=settings.tokens, temperature=settings.temperature)
     generator = Generator(settings.model, sampling, chat=chat, seed=start)
-    quicken(generator.model)
+    if quick:
+        quicken(generator.model)
     sources = (rows(data, "questions") if chat else rows(data, "c4")[start:])[: settings.texts[split]]
     return generator, [generator.encode_prompt(row["prompt"])[: None if chat else 50] for row in sources]
 

@@ -36,7 +36,7 @@ def overhead(generator, prompts, keyring):
 
 def main():
     options = corpus.arguments(__doc__).parse_args()
-    generator, prompts = corpus.generator_and_prompts(options.data, "report", "block")
+    generator, prompts = corpus.generator_and_prompts(options.data, "report", "block", quick=False)
     body = []
     for setup, top_k in (("block", 50), ("codebook", 50), ("weave", 50), ("weave", 0)):
         keyring = corpus.keyring("marking", setup)
