@@ -10,6 +10,8 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import blockmark
+from blockmark_stream.broker.connection import Broker
+from blockmark_stream.broker.topics import ensure_topics
 from blockmark_stream.cli import cli
 from dev.deployment import BLOCKMARK, Api, Deployment
 from tests.conftest import GPT2, human_text, json_lines, require
@@ -84,6 +86,8 @@ def test_examples(page, folder, keyring, kafka):
     if "model." in source:
         given["model"] = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
         given["inputs"] = AutoTokenizer.from_pretrained(GPT2)(["The council", "My brother"], return_tensors="pt")
+    if "Producer" in source:
+        ensure_topics(Broker(kafka.address), ["events"], partitions=1)  # as `serve` would have
     exec(source, {"blockmark": blockmark, **given})
 
 
