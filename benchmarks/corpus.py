@@ -52,7 +52,6 @@ SETUPS = {
     "weave-chat": Setup("weave", {}, {"report": 200}, CHAT_MODEL, 0.7),
     "weave-posts": Setup("weave", {}, {"report": 980}, tokens=20, per_id=5),
     "codebook": Setup("codebook", {}, {"tune": 64, "report": 400}, temperature=0, tokens=128),
-    "codebook-16": Setup("codebook", {"payload_bits": 16}, {}),
     "codebook-chat": Setup("codebook", {}, {"report": 200}, CHAT_MODEL, 0, 128),
 }
 
