@@ -1,6 +1,6 @@
 """How many marked texts someone without the key needs to forge a mark or change its id, by counting tokens.
 
-That takes thousands of texts, so a word-pair model of web text writes them, under the real markers. The forger knows
+That takes thousands of texts, so a word-pair model of web text writes them, under the real session. The forger knows
 that model exactly, and it has few contexts. Both favour the forger.
 """
 
@@ -11,8 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from benchmarks import corpus
-from blockmark import Detector
-from blockmark.schemes.base import BiasMarker
+from blockmark import Detector, Session
 from blockmark.text.tokenizer import load_tokenizer
 from blockmark_eval.methods import parse_method
 
@@ -72,11 +71,18 @@ def draw(offers, weights, rng):
     return offers[totals.searchsorted(rng.random() * totals[-1])]
 
 
-def marked(model, marker, payload, rng):
+def session_for(keyring, payload, rng):
+    return Session.create(keyring, payload, tokenizer=corpus.MODEL, seed=int(rng.integers(1 << 62)))
+
+
+def marked(model, keyring, payload, rng):
+    session = session_for(keyring, payload, rng)
+
     def choose(text, offers, chances):
-        if isinstance(marker, BiasMarker):
-            return draw(offers, chances * np.exp(marker.delta * marker.favoured(payload, text)[offers]), rng)
-        return marker.pick(payload, marker.context(text), offers, chances, rng)
+        logits = np.log(chances)
+        if session.picks:
+            return session.pick(text, logits, candidates=offers)
+        return draw(offers, chances * np.exp(session.bias(text, logits, candidates=offers)), rng)
 
     return model.write(choose, rng)
 
@@ -85,8 +91,8 @@ def features(shape, text, at, offers):
     """One number for each offered token, made of all that its side depends on."""
     key = at % shape.period // shape.group
     for token in text[max(at - shape.context, 0) : at]:
-        key = key << 16 | token
-    return key << 16 | offers
+        key = (key << 16) | token
+    return (key << 16) | offers
 
 
 class Forger:
@@ -137,13 +143,13 @@ def triples(text):
 
 
 def successes(model, method, shape, seed):
-    """By attack and number of samples."""
+    """Counts the forgeries that pass, by attack and number of samples."""
     keyring, rng, found = method.keyring(f"forgery/{seed}"), np.random.default_rng(seed), {}
-    marker, detector = method.scheme.marker(keyring.keys[0].secret, method.tokenizer), Detector(keyring)
-    victims_text = marked(model, marker, VICTIM, rng)
+    detector = Detector(keyring)
+    victims_text = marked(model, keyring, VICTIM, rng)
     # Bias marks fall long before the largest number.
-    counts = SAMPLES[: -1 if isinstance(marker, BiasMarker) else None]
-    samples = [marked(model, marker, OWN_ID, rng) for _ in range(counts[-1])]
+    counts = SAMPLES if session_for(keyring, OWN_ID, rng).picks else SAMPLES[:-1]
+    samples = [marked(model, keyring, OWN_ID, rng) for _ in range(counts[-1])]
     for count in counts:
         forger, seen = Forger(model, shape, samples[:count]), list(map(triples, [victims_text, *samples[:count]]))
         for attack, signs, wanted in (

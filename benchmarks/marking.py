@@ -8,11 +8,12 @@ from unittest import mock
 
 from benchmarks import corpus
 from blockmark import Detector
-from blockmark.generation import Sampling, hook, processor
+from blockmark.generation import Sampling
+from blockmark.marking.transformers_adapter import MarkingConfig, MarkProcessor
 
 
 def overhead(generator, prompts, keyring):
-    """The seconds that a marked run takes, and the time in the mark's code as a share of the rest."""
+    """Returns the seconds that a marked run takes, and the time in the mark's code as a share of the rest."""
     spent = 0.0
 
     def timed(owner, name):
@@ -27,7 +28,7 @@ def overhead(generator, prompts, keyring):
 
         return mock.patch.object(owner, name, call)
 
-    with timed(processor.MarkProcessor, "__call__"), timed(hook._Marking, "construct_processor"):
+    with timed(MarkProcessor, "__call__"), timed(MarkingConfig, "construct_processor"):
         started = time.perf_counter()
         generator.generate(prompts, keyring)
         total = time.perf_counter() - started

@@ -4,16 +4,24 @@ import base64
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, LogitsProcessorList, SuppressTokensLogitsProcessor
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GPT2Config,
+    GPT2LMHeadModel,
+    LogitsProcessorList,
+    PreTrainedTokenizerFast,
+    SuppressTokensLogitsProcessor,
+    pipeline,
+)
 
 import blockmark
-from blockmark import BlockmarkError, Detector, InputError, Keyring
+from blockmark import Block, BlockmarkError, Detector, InputError, Key, Keyring, Weave
 from blockmark.codes import build_code
 from blockmark.generation import Generator, Sampling
-from blockmark.generation.processor import BiasProcessor, GrowingText
-from blockmark.text.reader import reader_for
 from blockmark.text.tokenizer import load_tokenizer
-from tests.conftest import GPT2, SMOL, make_key
+from tests.conftest import GPT2, SMOL, make_key, plain_words
+from tests.families import tokenizer_name
 from tests.test_codebook import codebook_key
 from tests.test_weave import weave_key
 
@@ -37,6 +45,12 @@ def continuations(model, tokenizer, prompts=PROMPTS, **arguments):
     inputs = tokenizer(prompts, return_tensors="pt", padding=True)
     output = model.generate(**inputs, pad_token_id=tokenizer.pad_token_id, **arguments)
     return tokenizer.batch_decode(output[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+
+
+def tiny_model(vocabulary):
+    """Random weights, for tests of what happens around a model."""
+    config = GPT2Config(vocab_size=vocabulary, n_embd=8, n_layer=1, n_head=1, bos_token_id=1, eos_token_id=2)
+    return GPT2LMHeadModel(config).eval()
 
 
 def payloads_of(detector, texts):
@@ -122,37 +136,70 @@ def test_the_arguments_show_no_secret(keyring, key):
     assert base64.b64encode(key.secret).decode() not in shown
 
 
-def processor_for(key, temperature=1.0):
-    tokenizer = load_tokenizer(GPT2)
-    marker = key.scheme.marker(key.secret, tokenizer)
-    return BiasProcessor(marker, reader_for(tokenizer), range(8), temperature=temperature, end_tokens=[50256])
+def test_a_saved_model_holds_no_secret_and_loads_again(keyring, key, tmp_path, caplog):
+    model = tiny_model(50257)
+    model.generation_config.update(max_new_tokens=2, **blockmark.marking(keyring))
+    model.generate(torch.tensor([[1]]))
+    assert "not saved" not in caplog.text
+    model.save_pretrained(tmp_path)
+    torch.save(model, tmp_path / "pickled.pt")
+    assert "not saved" in caplog.text
+    for path in tmp_path.iterdir():
+        assert key.secret not in path.read_bytes() and base64.b64encode(key.secret) not in path.read_bytes()
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert (loaded.generation_config.watermarking_config, loaded.generation_config.max_new_tokens) == (None, 2)
+    with pytest.raises(BlockmarkError, match="pickled"):
+        torch.load(tmp_path / "pickled.pt", weights_only=False).generate(torch.tensor([[1]]))
 
 
-@pytest.mark.parametrize("hard", [False, True])
-@pytest.mark.parametrize("temperature", [0.7, 1.0])
-def test_marking_keeps_the_chance_of_ending(hard, temperature):
-    scores = torch.randn(8, 50257, generator=torch.Generator().manual_seed(0))
-    scores[:, 50256] = 10
-    marked = processor_for(make_key("end", hard=hard), temperature)(torch.zeros(8, 1), scores)
-    chances = [(logits / temperature).softmax(1)[:, 50256] for logits in (marked, scores)]
-    torch.testing.assert_close(*chances, rtol=1e-3, atol=0)
+@pytest.fixture(scope="module")
+def writer(tokenizer):
+    return pipeline("text-generation", model=tiny_model(50257), tokenizer=tokenizer)
 
 
-@pytest.mark.parametrize("only", [5, 50256])
-def test_a_forced_token_survives_the_hard_variant_and_nan_is_refused(only):
-    scores = torch.full((8, 50257), -torch.inf)
-    scores[:, only] = 0
-    assert processor_for(make_key("hard", hard=True))(torch.zeros(8, 1), scores).softmax(1)[:, only].tolist() == [1] * 8
-    scores[3, 9] = torch.nan
-    with pytest.raises(BlockmarkError, match="NaN"):
-        processor_for(make_key("hard"))(torch.zeros(8, 1), scores)
+@pytest.mark.parametrize(("batch_size", "sequences"), [(1, 1), (2, 2), (3, 1), (4, 1)])
+def test_each_prompt_of_a_pipeline_gets_its_own_payload(writer, keyring, detector, batch_size, sequences):
+    arguments = {"max_new_tokens": 60, "min_new_tokens": 60, "do_sample": True, "top_k": 0, "return_full_text": False}
+    # Random weights would mostly write tokens that do not survive decoding.
+    others = sorted(set(range(50257)) - set(plain_words(GPT2).tolist()))
+    arguments |= {"suppress_tokens": others, "batch_size": batch_size, "num_return_sequences": sequences}
+    marking = blockmark.marking(keyring, [7, 8, 9, 10])
+    torch.manual_seed(0)
+    writer(PROMPTS * 2, **arguments | {"max_new_tokens": 1, "min_new_tokens": 1}, **marking)
+    texts = [one["generated_text"] for some in writer(PROMPTS * 2, **arguments, **marking) for one in some]
+    assert payloads_of(detector, texts) == sorted([7, 8, 9, 10] * sequences)
 
 
-def test_the_generator_counts_tokens_as_the_detector_will(tokenizer, detector):
-    text, growing = "I don’t know, “she” said.\n\nIt’s 😀 fine", GrowingText(reader_for(load_tokenizer(GPT2)))
-    for token in tokenizer.encode(text):
-        growing.advance(token)
-    assert len(growing.tokens) == detector.detect(text).tokens != len(tokenizer.encode(text))
+@pytest.mark.parametrize(
+    "prompts", [lambda: PROMPTS * 2, lambda: (prompt for prompt in PROMPTS * 2)], ids=["list", "lazy"]
+)
+def test_a_pipeline_does_not_hand_out_payloads_twice(writer, keyring, prompts):
+    with pytest.raises(BlockmarkError, match="payloads"):
+        list(writer(prompts(), batch_size=2, max_new_tokens=1, **blockmark.marking(keyring, [7, 8])))
+    assert len(list(writer(prompts(), batch_size=2, max_new_tokens=1, **blockmark.marking(keyring, 7)))) == 4
+
+
+@pytest.mark.parametrize("scheme", [Block.create(), Weave.create()], ids=["block", "weave"])
+def test_broken_bytes_cost_neither_the_batch_nor_any_text(tmp_path, scheme):
+    PreTrainedTokenizerFast(tokenizer_file=tokenizer_name("mistral")).save_pretrained(tmp_path)
+    tiny_model(32000).save_pretrained(tmp_path)
+    generator, pieces = Generator(str(tmp_path), Sampling(max_tokens=7)), []
+    reference = generator.tokenizer.reference
+    row = [*map(reference.token_to_id, ["▁A", "<0x0A>", "<0xF0>", "<0x9F>", "▁word", "▁end", "<0x0A>"])]
+    arguments = blockmark.marking(Keyring([Key.generate(str(tmp_path), scheme)]))
+    arguments["prefix_allowed_tokens_fn"] = lambda _row, tokens: [row[len(tokens) - 1]]
+    texts = generator.run([[5]], arguments, lambda _row, _token, piece: pieces.append(piece))
+    assert texts == ["".join(pieces)] == [reference.decode(row)]
+
+
+def test_an_encoder_decoder_model_writes_marked_text():
+    name = "google/flan-t5-small"
+    keyring = Keyring([make_key("t5", name, delta=6.0)])
+    generator = Generator(name, Sampling(max_tokens=90, min_tokens=90), seed=0)
+    prompts = [generator.encode_prompt(f"Write a long story that begins: {prompt}") for prompt in PROMPTS]
+    assert payloads_of(Detector(keyring), generator.generate(prompts, keyring, [7, 8])) == [7, 8]
+    generator.sampling = Sampling(max_tokens=8, temperature=0)
+    assert generator.generate(prompts, None) == [generator.generate([prompt], None)[0] for prompt in prompts]
 
 
 def test_a_chat_model_of_another_family():

@@ -1,16 +1,15 @@
 """Marks LLM output with an id and finds that mark in text."""
 
-from typing import TYPE_CHECKING, Any
-
 from blockmark.detector import Detector, Stream
 from blockmark.errors import BlockmarkError, ConfigError, InputError
 from blockmark.keys import Key, Keyring
+
+# The function replaces its package of the same name as `blockmark.marking`. Python binds a subpackage only when it is
+# first imported, which is here, so no later import undoes this.
+from blockmark.marking import Session, marking
 from blockmark.result import Result
 from blockmark.schemes import Block, Codebook, Weave
 from blockmark.schemes.paper_rule import PaperRule
-
-if TYPE_CHECKING:
-    from blockmark.generation import marking as marking
 
 __all__ = [
     "Block",
@@ -23,15 +22,8 @@ __all__ = [
     "Keyring",
     "PaperRule",
     "Result",
+    "Session",
     "Stream",
     "Weave",
+    "marking",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    # Loaded on first use, because it needs torch.
-    if name == "marking":
-        from blockmark.generation import marking
-
-        return marking
-    raise AttributeError(f"module 'blockmark' has no attribute {name!r}")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
-from blockmark import ConfigError, Detector, Key, Keyring
+from blockmark import ConfigError, Detector, Key, Keyring, marking
 from blockmark.schemes import SCHEMES, Scheme, create_scheme
 from blockmark.text.tokenizer import Tokenizer
 
@@ -26,10 +26,10 @@ class Method(Protocol):
 
     payload_count: int
     mark: object
-    """All that its generations depend on."""
+    """It holds all that the method's generations depend on."""
 
     def arguments(self, seed: str, payloads: Sequence[int], temperature: float) -> dict[str, Any]:
-        """For `model.generate`."""
+        """Returns the keyword arguments that make `model.generate` write this mark."""
 
     def judge(self, seed: str, texts: Sequence[str], alpha: float, issued: Sequence[int] | None) -> list[Outcome]: ...
 
@@ -50,8 +50,6 @@ class Own:
         return Keyring([Key.from_secret(secret_of(seed), self.tokenizer.ref, self.scheme)])
 
     def arguments(self, seed: str, payloads: Sequence[int], temperature: float) -> dict[str, Any]:
-        from blockmark.generation import marking
-
         return marking(self.keyring(seed), payloads, tokenizer=self.tokenizer.ref.name)
 
     def judge(self, seed: str, texts: Sequence[str], alpha: float, issued: Sequence[int] | None) -> list[Outcome]:

@@ -12,14 +12,14 @@ from transformers import (
     AutoConfig,
     PreTrainedConfig,
     SynthIDTextWatermarkingConfig,
-    SynthIDTextWatermarkLogitsProcessor,
-    WatermarkDetector,
     WatermarkingConfig,
 )
 
 from blockmark import Block, ConfigError
 from blockmark.codes import DEFAULT_CODE, Code, build_code, decoder_for
-from blockmark.generation.processor import BiasProcessor
+from blockmark.marking.session import Mark, Session
+from blockmark.marking.transformers_adapter import MarkProcessor
+from blockmark.marking.transformers_internals import SynthIdOverCandidates
 from blockmark.prf import keyed_bytes
 from blockmark.schemes.base import NO_TOKEN
 from blockmark.schemes.bias import check_delta
@@ -38,7 +38,7 @@ def _rows(tokenizer: Tokenizer, texts: Sequence[str]) -> list[Tokens]:
 
 
 def _binomial(hits: float, trials: float, chance: float, alpha: float) -> Outcome:
-    """The exact tail, so that a peer is held to the same alpha."""
+    """Judges by the exact tail, so that a peer is held to the same alpha."""
     p_value = float(binom.sf(hits - 1, trials, chance))
     return Outcome(p_value <= alpha, None, p_value)
 
@@ -62,7 +62,8 @@ class Kgw:
     def judge(self, seed: str, texts: Sequence[str], alpha: float, issued: Sequence[int] | None) -> list[Outcome]:
         config = self._config(seed)
         model: PreTrainedConfig = AutoConfig.from_pretrained(self._tokenizer.ref.name).get_text_config()
-        lists: Any = WatermarkDetector(model, _DEVICE, config).processor
+        processor = config.construct_processor(model.vocab_size, _DEVICE)
+        no_scores = torch.zeros(1, model.vocab_size, device=_DEVICE)
         # Each distinct pair counts once, and each green list is drawn once for all texts.
         pairs = [set(zip(row[:-1].tolist(), row[1:].tolist(), strict=True)) for row in _rows(self._tokenizer, texts)]
         followers: dict[int, list[int]] = {}
@@ -70,21 +71,17 @@ class Kgw:
             followers.setdefault(before, []).append(token)
         green = set()
         for before, tokens in followers.items():
-            listed = np.zeros(model.vocab_size, np.bool_)
-            listed[lists._get_greenlist_ids(torch.tensor([before], device=_DEVICE)).cpu().numpy()] = True
+            listed = processor(torch.tensor([[before]], device=_DEVICE), no_scores)[0].numpy(force=True) > 0
             green |= {(before, token) for token in tokens if listed[token]}
         return [_binomial(len(own & green), len(own), config.greenlist_ratio, alpha) for own in pairs]
 
 
-class _SparseSynthId(SynthIDTextWatermarkLogitsProcessor):
-    """The same scores. transformers hashes the whole vocabulary, though top-k has left only a few tokens."""
+class _SparseSynthId(SynthIdOverCandidates):
+    """Gives the same scores sooner. transformers hashes the whole vocabulary, though top-k leaves only a few tokens."""
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
-        kept, self._offered = scores.topk(int(scores.isfinite().sum(dim=1).max()))
-        return torch.full_like(scores, -torch.inf).scatter(1, self._offered, super().__call__(input_ids, kept))
-
-    def _compute_keys(self, n_minus_1_grams: Any, indices: Any) -> Any:
-        return super()._compute_keys(n_minus_1_grams, self._offered)
+        kept, self.candidates = scores.topk(int(scores.isfinite().sum(dim=1).max()))
+        return torch.full_like(scores, -torch.inf).scatter(1, self.candidates, super().__call__(input_ids, kept))
 
 
 class _SynthIdConfig(SynthIDTextWatermarkingConfig):
@@ -156,9 +153,9 @@ class RsSegments:
         return _Segments(seed, self.code, self._tokenizer.size, self._delta)
 
     def arguments(self, seed: str, payloads: Sequence[int], temperature: float) -> dict[str, Any]:
-        reader = reader_for(self._tokenizer)
-        processor = BiasProcessor(self._marker(seed), reader, payloads, temperature=temperature, end_tokens=())
-        return {"logits_processor": [processor]}
+        mark = Mark(self._marker(seed), key_id=seed, tokenizer=self._tokenizer, reader=reader_for(self._tokenizer))
+        sessions = [Session(mark, payload, temperature=temperature) for payload in payloads]
+        return {"logits_processor": [MarkProcessor(sessions)]}
 
     def judge(self, seed: str, texts: Sequence[str], alpha: float, issued: Sequence[int] | None) -> list[Outcome]:
         marker, decode = self._marker(seed), decoder_for(self.code)

@@ -102,13 +102,21 @@ def candidates(needs: Needs) -> dict[str, Scheme]:
 
 
 def simulated(needs: Needs, *, chat: bool) -> Source:
+    """Returns a source whose posts are written by the stand-in, as predictably as by a chat model or by GPT-2."""
+    length = min(needs.tokens, LONGEST)
+    style = stand_in.CHAT if chat else stand_in.PROSE
+
     def source(scheme: Scheme, posts: int) -> tuple[Own, Authors, list[int]]:
-        method, rng, length = Own(scheme, stand_in.tokenizer()), np.random.default_rng(0), min(needs.tokens, LONGEST)
-        marker = scheme.marker(method.keyring("plan").keys[0].secret, method.tokenizer)
+        method = Own(scheme, stand_in.tokenizer())
+        keyring, rng = method.keyring("plan"), np.random.default_rng(0)
+        affordable_authors = _SIMULATED_TOKENS // (length * posts)
         authors: Authors = []
-        for _ in range(min(max(_SIMULATED_TOKENS // (length * posts), 100), 400)):
-            payload, settings = int(rng.integers(needs.ids)), (length, stand_in.CHAT if chat else stand_in.PROSE)
-            texts = [stand_in.write(marker, payload, *settings, needs.temperature, rng) for _ in range(posts)]
+        for _ in range(min(max(affordable_authors, 100), 400)):
+            payload = int(rng.integers(needs.ids))
+            texts = [
+                stand_in.write(keyring, payload, length=length, style=style, temperature=needs.temperature, rng=rng)
+                for _ in range(posts)
+            ]
             authors.append(("plan", payload, texts))
         return method, authors, list(range(stand_in.VOCABULARY))
 

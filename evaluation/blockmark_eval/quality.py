@@ -30,6 +30,8 @@ def _loss(bench: Bench, sample: Sample) -> float:
     generator = bench.writer.generator
     prompt, own = generator.encode_prompt(sample.prompt), generator.tokenizer.encode([sample.text])[0].tolist()
     tokens = torch.tensor([prompt + own[: generator.sampling.max_tokens]], device=generator.model.device)
+    if generator.model.config.is_encoder_decoder:
+        return float(generator.model(tokens[:, : len(prompt)], labels=tokens[:, len(prompt) :]).loss)
     logits = generator.model(tokens, use_cache=False).logits[0, len(prompt) - 1 : -1]
     return float(torch.nn.functional.cross_entropy(logits.float(), tokens[0, len(prompt) :]))
 

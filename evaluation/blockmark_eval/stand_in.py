@@ -1,7 +1,6 @@
-"""A made-up language model, for planning without a real one. The real markers and detector run on its tokens."""
+"""A made-up language model, for planning without a real one. The real session and detector run on its tokens."""
 
 import functools
-import math
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -9,11 +8,12 @@ from typing import NamedTuple
 import numpy as np
 import tokenizers
 
-from blockmark.schemes.base import BiasMarker, Marker
+from blockmark import Keyring, Session
 from blockmark.text.tokenizer import Tokenizer, load_tokenizer
 
 VOCABULARY = 4096
 _CHOICES = 50
+_SPACING = VOCABULARY // _CHOICES
 _COLD = 1.2
 _LOG_RANKS = np.log(np.arange(1, _CHOICES + 1))
 
@@ -23,9 +23,9 @@ class Style(NamedTuple):
 
     power: float
     lead: float
-    """Its mean in a typical text, in nats."""
+    """This is the lead's mean in a typical text, in nats."""
     by_text: float
-    """The spread of its logarithm. A few texts are far more predictable than the rest."""
+    """This is the spread of that mean's logarithm. A few texts are far more predictable than the rest."""
 
 
 # Fitted to the tokens that GPT-2 and SmolLM2-135M-Instruct sample at top-k 50, and to how often they take a bias.
@@ -46,7 +46,7 @@ def tokenizer() -> Tokenizer:
 
 
 def _logits(style: Style, length: int, temperature: float, rng: np.random.Generator) -> np.ndarray:
-    """(length, choices), before the temperature."""
+    """Returns logits of shape (length, choices), before the temperature."""
     # Cold sampling also steers a text to where the model is sure of itself.
     lead = style.lead * (1 + _COLD * max(1 - temperature, 0))
     logits = np.tile(-style.power * _LOG_RANKS, (length, 1))
@@ -55,16 +55,20 @@ def _logits(style: Style, length: int, temperature: float, rng: np.random.Genera
 
 
 def write(
-    marker: Marker, payload: int, length: int, style: Style, temperature: float, rng: np.random.Generator
+    keyring: Keyring, payload: int, *, length: int, style: Style, temperature: float, rng: np.random.Generator
 ) -> list[int]:
-    text: list[int] = []
-    offers = (rng.integers(VOCABULARY, size=(length, 1)) + 81 * np.arange(_CHOICES)) % VOCABULARY
-    noises = temperature * rng.gumbel(size=(length, _CHOICES))
-    for tokens, logits, noise in zip(offers, _logits(style, length, temperature, rng), noises, strict=True):
-        if isinstance(marker, BiasMarker):
-            bias = 1e3 if math.isinf(marker.delta) else marker.delta * max(temperature, 1)
-            text.append(int(tokens[np.argmax(logits + noise + bias * marker.favoured(payload, text)[tokens])]))
+    """Returns the tokens of one marked text. The keyring's key must be for `tokenizer()`."""
+    seed = int(rng.integers(1 << 62))
+    session = Session.create(keyring, payload, tokenizer=tokenizer().ref.name, temperature=temperature, seed=seed)
+    offers = (rng.integers(VOCABULARY, size=(length, 1)) + _SPACING * np.arange(_CHOICES)) % VOCABULARY
+    logits = _logits(style, length, temperature, rng).astype(np.float32)
+    # The highest logit after adding Gumbel noise is a draw at this temperature.
+    noisy = logits + temperature * rng.gumbel(size=logits.shape)
+    text = np.empty(length, np.int64)
+    for at, offered in enumerate(offers):
+        if session.picks:
+            text[at] = session.pick(text[:at], logits[at] / temperature, candidates=offered)
         else:
-            chances = np.exp(logits / temperature)
-            text.append(marker.pick(payload, marker.context(text), tokens, chances / chances.sum(), rng))
-    return text
+            bias = session.bias(text[:at], logits[at], candidates=offered)
+            text[at] = offered[(noisy[at] + bias).argmax()]
+    return [int(token) for token in text]

@@ -1,13 +1,9 @@
-"""Marking during generation. This is the only part of Blockmark that imports torch."""
+"""Runs a Hugging Face model on prompts, with or without the mark. It needs torch."""
 
-from blockmark.errors import ConfigError
+from blockmark.marking import marking
+from blockmark.marking.extra import generate_extra
 
-try:
+with generate_extra():
     from blockmark.generation.generator import Generator, Sampling
-    from blockmark.generation.hook import marking
-except ModuleNotFoundError as error:
-    if error.name not in ("torch", "transformers"):
-        raise
-    raise ConfigError("generating text needs torch and transformers: install blockmark[generate]") from None
 
 __all__ = ["Generator", "Sampling", "marking"]

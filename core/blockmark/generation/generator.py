@@ -6,24 +6,27 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from tokenizers.decoders import DecodeStream
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
 from transformers.generation.streamers import BaseStreamer
 from transformers.utils import logging as transformers_logging
 
 from blockmark.errors import ConfigError, InputError
-from blockmark.generation.hook import marking, refuse_greedy
 from blockmark.keys import Key, Keyring
-from blockmark.schemes.base import BiasMarker
-from blockmark.text.tokenizer import load_tokenizer
+from blockmark.marking import Session, marking
+from blockmark.marking.transformers_adapter import end_tokens_of, temperature_of
+from blockmark.text.decoder import Decoder
+from blockmark.text.tokenizer import Tokenizer, load_tokenizer
 
 # Called with a prompt's place in the batch, its next token and the text which that token completes.
-# A token of None means that the text has ended.
+# A token of None means that the text has ended, and comes with whatever text was still held back.
 OnToken = Callable[[int, int | None, str], None]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
+    """Says how long texts are and how their tokens are drawn. A temperature of 0 is greedy."""
+
     max_tokens: int = 200
     min_tokens: int = 0
     temperature: float = 1.0
@@ -43,6 +46,7 @@ class Sampling:
                 raise ConfigError(rule)
 
     def arguments(self) -> dict[str, Any]:
+        """Returns these settings as keyword arguments of `model.generate`."""
         lengths = {"max_new_tokens": self.max_tokens, "min_new_tokens": self.min_tokens, "num_beams": 1}
         if self.temperature == 0:
             return lengths | {"do_sample": False}
@@ -51,6 +55,8 @@ class Sampling:
 
 
 class Generator:
+    """Loads a decoder-only or encoder-decoder model by its folder or hub name, and writes with it."""
+
     def __init__(self, model: str, sampling: Sampling, *, chat: bool = False, seed: int | None = None) -> None:
         self.name = model
         self.sampling = sampling
@@ -60,9 +66,9 @@ class Generator:
         device = "cuda" if torch.cuda.is_available() else "cpu"
         try:
             self._prompter: Any = AutoTokenizer.from_pretrained(model)
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
-                model, dtype="auto" if device == "cuda" else torch.float32
-            )
+            self._has_encoder = AutoConfig.from_pretrained(model).is_encoder_decoder
+            loader = AutoModelForSeq2SeqLM if self._has_encoder else AutoModelForCausalLM
+            loaded: Any = loader.from_pretrained(model, dtype="auto" if device == "cuda" else torch.float32)
         except (OSError, ValueError) as error:
             raise ConfigError(f"cannot load model {model!r}: {str(error).splitlines()[0]}") from None
         self.model = loaded.to(device).eval()
@@ -71,8 +77,7 @@ class Generator:
         self._context = getattr(self.model.config.get_text_config(), "max_position_embeddings", math.inf)
         if sampling.max_tokens >= self._context:
             raise ConfigError(f"max-tokens must be below the model's context of {self._context} tokens")
-        ends = self.model.generation_config.eos_token_id
-        self._end_tokens = [ends] if isinstance(ends, int) else list(ends or [])
+        self._end_tokens = end_tokens_of(self.model.generation_config)
         self.seed(seed)
 
     @staticmethod
@@ -83,17 +88,17 @@ class Generator:
             torch.manual_seed(seed)
 
     def key_in(self, keyring: Keyring) -> Key:
-        """The key that marks this model's output. Raises ConfigError if this decoding cannot carry its mark."""
-        key = keyring.marking_key(self.tokenizer.ref.fingerprint)
-        if not isinstance(key.scheme.marker(key.secret, self.tokenizer), BiasMarker):
-            refuse_greedy(GenerationConfig(**self.sampling.arguments()), key)
-        return key
+        """Returns the key that marks this model's output. Raises ConfigError if this decoding cannot carry it."""
+        temperature = temperature_of(GenerationConfig(**self.sampling.arguments()))
+        Session.create(keyring, tokenizer=self.name, temperature=temperature)
+        return keyring.marking_key(self.tokenizer.ref.fingerprint)
 
     def has_key_in(self, keyring: Keyring) -> bool:
         fingerprint = self.tokenizer.ref.fingerprint
         return any(key.status == "active" and key.tokenizer.fingerprint == fingerprint for key in keyring.keys)
 
     def encode_prompt(self, prompt: str) -> list[int]:
+        """Returns a prompt's tokens. Raises InputError if it is empty or does not fit the model's context."""
         if not prompt.strip():
             raise InputError("empty_prompt", "the prompt is empty")
         if self._chat:
@@ -101,11 +106,13 @@ class Generator:
                 [{"role": "user", "content": prompt}], add_generation_prompt=True, tokenize=False
             )
         tokens: list[int] = self._prompter.encode(prompt, add_special_tokens=not self._chat, verbose=False)
-        if len(tokens) + self.sampling.max_tokens > self._context:
+        # An encoder has the context to itself.
+        new_tokens = 0 if self._has_encoder else self.sampling.max_tokens
+        if len(tokens) + new_tokens > self._context:
+            beside = f" and {new_tokens} new ones" if new_tokens else ""
             raise InputError(
                 "prompt_too_long",
-                f"the prompt's {len(tokens)} tokens and {self.sampling.max_tokens} new ones "
-                f"exceed the model's context of {self._context}",
+                f"the prompt's {len(tokens)} tokens{beside} exceed the model's context of {self._context}",
             )
         return tokens
 
@@ -116,21 +123,23 @@ class Generator:
         payloads: Sequence[int] = (0,),
         on_token: OnToken | None = None,
     ) -> list[str]:
-        """The continuations of encoded prompts: marked, or unmarked if `keyring` is None."""
+        """Returns the continuations of encoded prompts: marked, or unmarked if `keyring` is None."""
         return self.run(prompts, marking(keyring, payloads, tokenizer=self.name) if keyring else {}, on_token)
 
     def run(
         self, prompts: Sequence[list[int]], arguments: dict[str, Any], on_token: OnToken | None = None
     ) -> list[str]:
-        """The same, with any further arguments of `model.generate`."""
-        width = max(map(len, prompts))
+        """Returns the continuations of encoded prompts, under any further arguments of `model.generate`."""
         padding = self._end_tokens[0] if self._end_tokens else 0
-        tokens = [[padding] * (width - len(prompt)) + prompt for prompt in prompts]
-        mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
-        collector = _Collector(self.tokenizer.reference, len(prompts), self._end_tokens, on_token)
+        rows = [torch.tensor(prompt) for prompt in prompts]
+        # A decoder goes on from the right edge, and an encoder may count positions from the left one.
+        side = "right" if self._has_encoder else "left"
+        tokens = pad_sequence(rows, batch_first=True, padding_value=padding, padding_side=side)
+        mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side=side)
+        collector = _Collector(self.tokenizer, len(prompts), self._end_tokens, on_token)
         self.model.generate(
-            input_ids=torch.tensor(tokens, device=self.model.device),
-            attention_mask=torch.tensor(mask, device=self.model.device),
+            input_ids=tokens.to(self.model.device),
+            attention_mask=mask.to(self.model.device),
             pad_token_id=padding,
             streamer=collector,
             **self.sampling.arguments(),
@@ -142,10 +151,9 @@ class Generator:
 class _Collector(BaseStreamer):
     """Decodes each row as it grows, so that the pieces always add up to the returned text."""
 
-    def __init__(self, tokenizer: Any, rows: int, end_tokens: list[int], on_token: OnToken | None) -> None:
+    def __init__(self, tokenizer: Tokenizer, rows: int, end_tokens: list[int], on_token: OnToken | None) -> None:
         self.texts = [""] * rows
-        self._tokenizer = tokenizer
-        self._open = {row: DecodeStream(skip_special_tokens=True) for row in range(rows)}
+        self._open = {row: Decoder(tokenizer) for row in range(rows)}
         self._end_tokens = end_tokens
         self._on_token = on_token or (lambda *_: None)
         self._prompt_seen = False
@@ -160,14 +168,15 @@ class _Collector(BaseStreamer):
             if token in self._end_tokens:
                 self._close(row)
             else:
-                piece = self._open[row].step(self._tokenizer, token) or ""
-                self.texts[row] += piece
-                self._on_token(row, token, piece)
+                self._add(row, token, self._open[row].step(token))
 
     def end(self) -> None:
         for row in list(self._open):
             self._close(row)
 
     def _close(self, row: int) -> None:
-        del self._open[row]
-        self._on_token(row, None, "")
+        self._add(row, None, self._open.pop(row).held)
+
+    def _add(self, row: int, token: int | None, piece: str) -> None:
+        self.texts[row] += piece
+        self._on_token(row, token, piece)

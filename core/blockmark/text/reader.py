@@ -28,6 +28,9 @@ _WORD_END = rf"[^\s>{INVISIBLE}][{INVISIBLE}]*+(?=[ {SPACES}])"
 _CLAUSE_END = r"[A-Za-z\u3041-\u3096\u30a1-\u30fa\u4e00-\u9fa5](?=[\r\n\u3001\u3002\uff01\uff0c\uff1f])"
 # Stands in for the text before a cut, for tokenizers that treat the start of a text specially.
 _ANCHOR = "a"
+# What may follow trailing white space: it is split differently before a letter, a digit and more white space.
+_FOLLOWERS = "a1"
+_REMEMBERED_WORDS = 1 << 14
 # In characters. A long text's tokens are placed one such section at a time.
 _SECTION = 1 << 12
 
@@ -35,7 +38,7 @@ Places = NDArray[np.int64]
 
 
 class Cursor(msgspec.Struct, array_like=True):
-    """How far a text has been tokenised."""
+    """Records how far a text has been tokenised."""
 
     waiting: str = ""
     characters: int = 0
@@ -44,6 +47,8 @@ class Cursor(msgspec.Struct, array_like=True):
 
 
 class Reader:
+    """Folds and tokenises text as a detector does, whole or in pieces."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
         cut = f"(?:{_WORD_END}|{_CLAUSE_END})" if tokenizer.byte_level else _WORD_END
@@ -52,6 +57,9 @@ class Reader:
         adds_prefix = not tokenizer.byte_level or np.array_equal(self._encode("it"), self._encode(" it"))
         self._anchor = _ANCHOR if adds_prefix else ""
         self._anchor_tokens = len(self._encode(self._anchor))
+        self._followers = {follower: tokenizer.reference.token_to_id(follower) for follower in _FOLLOWERS}
+        # A marker reads every word twice, before and after its end is known, and most words recur.
+        self._read_word = functools.lru_cache(_REMEMBERED_WORDS)(self._read_new_word)
         sample = "It is one of the best,  in a way"
         if not np.array_equal(self.read(Cursor(), sample, final=True)[0], self._encode(sample)):
             raise ConfigError(f"tokenizer {tokenizer.ref.name} has tokens that span words: not supported")
@@ -60,7 +68,7 @@ class Reader:
         return self.tokenizer.encode([text])[0]
 
     def read_whole(self, texts: Sequence[str]) -> tuple[Tokens, list[int]]:
-        """The tokens that `read` would give for each text, as `Tokenizer.encode` returns them."""
+        """Returns the tokens that `read` would give for each text, as `Tokenizer.encode` returns them."""
         if max(map(len, texts), default=0) <= LONGEST_RUN:
             return self.tokenizer.encode([fold(text)[0] for text in texts])
         parts: list[str] = []
@@ -101,16 +109,47 @@ class Reader:
         cursor.characters += ready
         return tokens, np.array(ends, np.int64)
 
-    def peek(self, cursor: Cursor) -> Tokens:
-        """The tokens that the waiting text will have, if a new token starts right after it."""
-        # Trailing white space is split differently once a word follows it.
-        filler = _ANCHOR if cursor.waiting[-1:].isspace() else ""
-        anchor = self._anchor if cursor.after_safe_cut else ""
-        tokens = self._encode(anchor + fold(cursor.waiting, cursor.disguised)[0] + filler)
-        return tokens[self._anchor_tokens if anchor else 0 : len(tokens) - len(filler)]
+    def read_short(self, cursor: Cursor, piece: str) -> Tokens:
+        """Does what `read` does for a piece that is not the last, without places. It is quicker for a token's text."""
+        text = cursor.waiting + piece
+        if len(text) > LONGEST_RUN:
+            return self.read(cursor, piece, final=False, placed=False)[0]
+        _, ready = self._find_cuts(text)
+        cursor.waiting = text[ready:]
+        if not ready:
+            return np.empty(0, np.uint32)
+        tokens, cursor.disguised = self._read_word(text[:ready], cursor.after_safe_cut, cursor.disguised)
+        cursor.after_safe_cut = True
+        cursor.characters += ready
+        return tokens
+
+    def peek(self, cursor: Cursor, held: str, *, last_token: int) -> Tokens:
+        """Returns the tokens that the waiting text and `held` will have, if a new token starts right after them.
+
+        For trailing white space that depends on what follows. `last_token`, the one with which the model ended the
+        text, shows what it has in mind: it writes a space as a token of its own before a number, but not before a word.
+        """
+        text = cursor.waiting + held
+        alone, _ = self._read_word(text, cursor.after_safe_cut, cursor.disguised)
+        # The text is empty if decoding has dropped the space at its start.
+        if text and not text[-1].isspace():
+            return alone
+        splits = []
+        for follower, own_token in self._followers.items():
+            followed, _ = self._read_word(text + follower, cursor.after_safe_cut, cursor.disguised)
+            if followed[-1] == own_token:  # otherwise the follower has swallowed some of the white space
+                splits.append(followed[:-1])
+        splits.append(alone)
+        return next((tokens for tokens in splits if last_token in tokens[-1:]), splits[0])
+
+    def _read_new_word(self, word: str, after_safe_cut: bool, disguised: bool) -> tuple[Tokens, bool]:
+        plain, disguised = fold(word, disguised)
+        if after_safe_cut:
+            return self._encode(self._anchor + plain)[self._anchor_tokens :], disguised
+        return self._encode(plain), disguised
 
     def _find_cuts(self, text: str) -> tuple[list[int], int]:
-        """The forced cuts, and the last cut of either kind."""
+        """Returns the forced cuts, and the last cut of either kind."""
         forced: list[int] = []
         at = 0
         while True:
@@ -132,35 +171,61 @@ class Reader:
 
 
 class Locator:
-    """Finds the character at which a whole text's token starts. It goes word by word only near that token."""
+    """Finds the character at which a token of a whole text starts, given the text's number of tokens.
 
-    __slots__ = ("_count", "_cursors", "_ends", "_firsts", "_reader", "_section", "_text")
+    A detector makes one for every text and asks few of them, so it reads nothing until it is asked.
+    """
+
+    __slots__ = ("_count", "_reader", "_sections", "_text")
 
     def __init__(self, reader: Reader, text: str, count: int) -> None:
-        self._reader, self._text, self._count, self._section = reader, text, count, -1
+        self._reader = reader
+        self._text = text
+        self._count = count
+        self._sections: _Sections | None = None
 
     def __call__(self, token: int) -> int:
-        if token in (0, self._count):
-            return len(self._text) if token else 0
-        if self._section < 0:
-            self._cursors, self._firsts = [Cursor()], [0]
-        while self._firsts[-1] < token and len(self._cursors) * _SECTION < len(self._text):
+        if token == 0:
+            return 0
+        if token == self._count:
+            return len(self._text)
+        if self._sections is None:
+            self._sections = _Sections(self._reader, self._text)
+        return self._sections.end_of(token - 1)
+
+
+class _Sections:
+    """Counts a text's tokens section by section, and goes word by word only in the section that is asked about."""
+
+    def __init__(self, reader: Reader, text: str) -> None:
+        self._reader = reader
+        self._text = text
+        # For each section that has been reached: the cursor at its start, and the number of its first token.
+        self._cursors = [Cursor()]
+        self._first_tokens = [0]
+        self._placed_section: int | None = None
+        self._ends: Places = np.empty(0, np.int64)
+
+    def end_of(self, token: int) -> int:
+        while self._first_tokens[-1] <= token and len(self._cursors) * _SECTION < len(self._text):
             cursor, tokens, _ = self._read(len(self._cursors) - 1, placed=False)
             self._cursors.append(cursor)
-            self._firsts.append(self._firsts[-1] + len(tokens))
-        section = bisect.bisect_left(self._firsts, token) - 1
-        if section != self._section:
-            self._section, self._ends = section, self._read(section, placed=True)[2]
-        return int(self._ends[token - 1 - self._firsts[section]])
+            self._first_tokens.append(self._first_tokens[-1] + len(tokens))
+        section = bisect.bisect_right(self._first_tokens, token) - 1
+        if section != self._placed_section:
+            _, _, self._ends = self._read(section, placed=True)
+            self._placed_section = section
+        return int(self._ends[token - self._first_tokens[section]])
 
     def _read(self, section: int, *, placed: bool) -> tuple[Cursor, Tokens, Places]:
-        cursor, end = copy.copy(self._cursors[section]), (section + 1) * _SECTION
-        piece = self._text[end - _SECTION : end]
-        return cursor, *self._reader.read(cursor, piece, final=end >= len(self._text), placed=placed)
+        cursor = copy.copy(self._cursors[section])
+        start, end = section * _SECTION, (section + 1) * _SECTION
+        tokens, ends = self._reader.read(cursor, self._text[start:end], final=end >= len(self._text), placed=placed)
+        return cursor, tokens, ends
 
 
 def _token_ends(words: list[str], bounds: list[int], at: int) -> list[int]:
-    """Exact at the end of a word. Within a word, its tokens share its characters evenly."""
+    """Returns the character that ends each token. A word's tokens share its characters evenly."""
     ends = []
     for index, word in enumerate(words):
         count = bounds[index + 1] - bounds[index]

@@ -1,5 +1,6 @@
 """Which symbol each position asks for and which each token gives. This is the format of marked text."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -57,11 +58,9 @@ class BlockMarker:
         self.delta = delta
         self._schedule = schedule
         self._splits = schedule.splits.T.copy()
-        self._wanted: dict[int, list[int]] = {}
+        self._wanted = functools.lru_cache(4096)(lambda payload: schedule.wanted([payload])[0].tolist())
 
     def favoured(self, payload: int, text: Sequence[int]) -> NDArray[np.bool_]:
-        if payload not in self._wanted:
-            self._wanted[payload] = self._schedule.wanted([payload])[0].tolist()
         place = len(text) % self._schedule.length
         split: Symbols = self._splits[place // self._schedule.block_length]
-        return np.equal(split, self._wanted[payload][place])
+        return np.equal(split, self._wanted(payload)[place])

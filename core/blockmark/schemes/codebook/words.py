@@ -72,13 +72,11 @@ class CodebookMarker:
     def __init__(self, words: Words, vocabulary: int, delta: float) -> None:
         self.delta = delta
         self._words, self._vocabulary = words, vocabulary
-        self._wanted: dict[int, list[int]] = {}
+        self._wanted = functools.lru_cache(4096)(lambda payload: words.wanted([payload])[0].tolist())
 
     def favoured(self, payload: int, text: Sequence[int]) -> NDArray[np.bool_]:
-        if payload not in self._wanted:
-            self._wanted[payload] = self._words.wanted([payload])[0].tolist()
         split = self._words.split(text[-1] if text else NO_TOKEN, self._vocabulary)
-        return np.equal(split, self._wanted[payload][len(text) % WORD_BITS])
+        return np.equal(split, self._wanted(payload)[len(text) % WORD_BITS])
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Which symbol each token carries, and which tokens each value prefers. This is the format of marked text."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -51,7 +52,7 @@ class WeaveMarker:
 
     def __init__(self, pattern: Pattern) -> None:
         self._pattern = pattern
-        self._symbols: dict[int, list[int]] = {}
+        self._symbols = functools.lru_cache(4096)(lambda payload: pattern.symbols_of([payload])[0].tolist())
 
     def context(self, text: Sequence[int]) -> Context:
         recent = [NO_TOKEN, NO_TOKEN, *text[-MEMORY - 2 :]][-MEMORY - 2 :]
@@ -70,9 +71,7 @@ class WeaveMarker:
         chances: NDArray[np.float64],
         rng: np.random.Generator,
     ) -> int:
-        if payload not in self._symbols:
-            self._symbols[payload] = self._pattern.symbols_of([payload])[0].tolist()
-        symbols, cipher = self._symbols[payload], self._pattern.cipher
+        symbols, cipher = self._symbols(payload), self._pattern.cipher
         before, last, repeats = context
         selector = cipher.encrypt(np.array([before, last, NO_TOKEN, 256 * repeats + SYMBOL_PART], "<u4"))
         part, place = divmod(symbols[int.from_bytes(selector[:4], "little") % len(symbols)], 16)
