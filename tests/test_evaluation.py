@@ -83,8 +83,8 @@ def test_an_interval_covers_the_truth():
 
 @pytest.fixture(scope="module")
 def bench(tmp_path_factory):
-    writer = Writer(SMALL, Sampling(max_tokens=70, min_tokens=70, temperature=2))  # any colder, and it loops
-    return Bench(writer, PROMPTS, Cache(tmp_path_factory.mktemp("cache")))
+    writer = Writer(GPT2, Sampling(max_tokens=70, min_tokens=70))  # the smaller model often falls into a loop
+    return Bench(writer, [*PROMPTS, "The recipe calls for"], Cache(tmp_path_factory.mktemp("cache")))
 
 
 @pytest.mark.parametrize(
@@ -97,10 +97,10 @@ def bench(tmp_path_factory):
     ],
 )
 def test_each_peer_finds_its_own_mark_and_flags_human_text_as_theory_says(bench, attacker, name, false_alarms):
-    method = parse_method(name, load_tokenizer(SMALL))
+    method = parse_method(name, load_tokenizer(GPT2))
     samples = bench.samples(method)
     outcomes = bench.judge(method, samples, [sample.text for sample in samples], 0.01)
-    assert sum(o.flagged and o.payload in (None, s.payload) for o, s in zip(outcomes, samples, strict=True)) >= 2
+    assert sum(o.flagged and o.payload in (None, s.payload) for o, s in zip(outcomes, samples, strict=True)) >= 3
     human = [text for text in attacker.apply("first:200", HUMAN) if lengths([text])[0] >= 186]
     assert bench.false_alarms(method, human, 0.01, 2).value == pytest.approx(false_alarms, abs=0.02 + false_alarms / 6)
 

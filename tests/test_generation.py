@@ -27,7 +27,8 @@ from tests.test_weave import weave_key
 
 SMALL = "distilbert/distilgpt2"
 PROMPTS = ["The weather today is", "After a long and very tiring day at the office, she finally decided to"]
-LONG = {"max_new_tokens": 110, "min_new_tokens": 110, "do_sample": True}
+# Left alone, this small model now and then falls into a loop, which leaves nothing to mark.
+LONG = {"max_new_tokens": 110, "min_new_tokens": 110, "do_sample": True, "no_repeat_ngram_size": 3}
 
 
 @pytest.fixture(scope="module")
@@ -71,10 +72,11 @@ def test_each_row_gets_its_payload_and_the_arguments_can_be_reused(model, tokeni
     [{"do_sample": False}, {"top_k": 1}, {"temperature": 0.3, "top_p": 0.5}, {"temperature": 1.5, "top_k": 0}],
     ids=str,
 )
-def test_every_sampler_carries_the_mark(model, tokenizer, decoding):
-    keyring, arguments = Keyring([make_key("strong", delta=5.0)]), LONG | decoding | {"no_repeat_ngram_size": 3}
+def test_every_sampler_carries_the_default_mark(model, tokenizer, keyring, key, detector, decoding):
+    assert key.scheme.delta == Block.create().delta
+    arguments = LONG | decoding | {"max_new_tokens": 140, "min_new_tokens": 140}
     texts = continuations(model, tokenizer, **arguments, **blockmark.marking(keyring, 5))
-    assert payloads_of(Detector(keyring), texts) == [5, 5]
+    assert payloads_of(detector, texts) == [5, 5]
 
 
 def test_a_row_that_ends_early_leaves_the_others_marked(model, tokenizer, keyring, detector):
@@ -218,8 +220,7 @@ def test_a_chat_model_of_another_family():
 def test_weave_marks_each_row_and_one_prompt_gives_different_texts(model, tokenizer, decoding):
     keyring = Keyring([weave_key()])
     marking = blockmark.marking(keyring, [2**24 - 1, 8])
-    # Left alone, this small model soon repeats itself, which leaves weave nothing to mark.
-    arguments = LONG | decoding | {"max_new_tokens": 180, "min_new_tokens": 180, "no_repeat_ngram_size": 3}
+    arguments = LONG | decoding | {"max_new_tokens": 180, "min_new_tokens": 180}
     texts = continuations(model, tokenizer, **arguments, **marking, num_return_sequences=2)
     assert payloads_of(Detector(keyring), texts) == [2**24 - 1, 2**24 - 1, 8, 8]
     assert len(set(texts)) == 4

@@ -1,5 +1,6 @@
 """Connects transformers' `model.generate()` to one session for each row."""
 
+import functools
 import logging
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -71,20 +72,20 @@ class MarkingConfig(BaseWatermarkingConfig):
         if call.mode not in (GenerationMode.SAMPLE, GenerationMode.GREEDY_SEARCH):
             mode = call.mode.value.replace("_", " ")
             raise ConfigError(f"{mode} cannot carry the mark; use sampling or greedy decoding, with num_beams=1")
-        tokenizer = self._tokenizer_of(call.model_name, vocab_size)
-        temperature, end_tokens = temperature_of(call.config), end_tokens_of(call.config)
-        sessions = [
-            Session.create(
-                self._keyring, payload, tokenizer=tokenizer, temperature=temperature, end_tokens=end_tokens, seed=seed
-            )
-            for payload in self._payloads_of_batch(call.prompts)
-            for seed in _seeds(call.config.num_return_sequences or 1)
-        ]
-        processor = MarkProcessor(sessions)
-        if sessions[0].picks:
-            return processor
+        new_session = functools.partial(
+            Session.create,
+            self._keyring,
+            tokenizer=self._tokenizer_of(call.model_name, vocab_size),
+            temperature=temperature_of(call.config),
+            end_tokens=end_tokens_of(call.config),
+        )
+        rows_per_prompt = call.config.num_return_sequences or 1
+        payloads = [payload for payload in self._payloads_of_batch(call.prompts) for _ in range(rows_per_prompt)]
+        if new_session().picks:
+            # From torch, so that the user's seed repeats a run.
+            return MarkProcessor([new_session(payload, seed=int(torch.randint(1 << 62, ()))) for payload in payloads])
         # transformers would run it last. Its own `logits_processor` argument stays free for the user.
-        internals.insert_before_warpers(processor)
+        internals.insert_before_warpers(MarkProcessor([new_session(payload) for payload in payloads]))
         return _Unchanged()
 
     def _tokenizer_of(self, model_name: str, vocab_size: int) -> str:
@@ -166,8 +167,3 @@ def end_tokens_of(config: GenerationConfig) -> list[int]:
     """Returns the tokens that end a text, which a config gives as one id, several or none."""
     ends = config.eos_token_id
     return [] if ends is None else torch.as_tensor(ends).flatten().tolist()
-
-
-def _seeds(count: int) -> list[int]:
-    """Draws from torch, so that the user's seed repeats a run."""
-    return torch.randint(1 << 62, (count,)).tolist()
