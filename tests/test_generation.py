@@ -144,12 +144,12 @@ def test_a_saved_model_holds_no_secret_and_loads_again(keyring, key, tmp_path, c
     model.generate(torch.tensor([[1]]))
     assert "not saved" not in caplog.text
     model.save_pretrained(tmp_path)
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert (loaded.generation_config.watermarking_config, loaded.generation_config.max_new_tokens) == (None, 2)
     torch.save(model, tmp_path / "pickled.pt")
     assert "not saved" in caplog.text
     for path in tmp_path.iterdir():
         assert key.secret not in path.read_bytes() and base64.b64encode(key.secret) not in path.read_bytes()
-    loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
-    assert (loaded.generation_config.watermarking_config, loaded.generation_config.max_new_tokens) == (None, 2)
     with pytest.raises(BlockmarkError, match="pickled"):
         torch.load(tmp_path / "pickled.pt", weights_only=False).generate(torch.tensor([[1]]))
 

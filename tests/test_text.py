@@ -12,8 +12,9 @@ from blockmark.text.folding import fold
 from blockmark.text.reader import LONGEST_RUN, Cursor, Locator, reader_for
 from blockmark.text.tokenizer import load_tokenizer
 from tests.conftest import GPT2, HUMAN, SMOL, marked_text
+from tests.families import tokenizer_name
 
-FAMILIES = [GPT2, SMOL, "google-t5/t5-small", "google-bert/bert-base-uncased"]
+FAMILIES = [GPT2, SMOL, "google-t5/t5-small", "google-bert/bert-base-uncased", "llama3", "mistral"]
 FRAGMENTS = [
     *"ab Z19.,'\"\n\r\t>\u00a0\u3000\u200b\u200c\u200d\ufe0f\u20e3\u0301\u2019\u201c\ud83d",
     *[" the", " don't", "\r\n", "  ", "аре", " Привет", "中文", "。", "，", "می", "👩", "<|endoftext|>", "x" * 600],
@@ -29,7 +30,7 @@ def cut(text, places):
 @pytest.mark.parametrize("name", FAMILIES)
 @given(text=texts, places=st.lists(st.integers(0, 10_000), max_size=30))
 def test_any_cutting_gives_the_tokens_and_places_of_the_whole(name, text, places):
-    reader, cursor = reader_for(load_tokenizer(name)), Cursor()
+    reader, cursor = reader_for(load_tokenizer(tokenizer_name(name))), Cursor()
     parts = [reader.read(cursor, piece, final=False) for piece in cut(text, places)]
     assert len(cursor.waiting) <= LONGEST_RUN
     parts.append(reader.read(cursor, "", final=True))
@@ -40,7 +41,7 @@ def test_any_cutting_gives_the_tokens_and_places_of_the_whole(name, text, places
 @pytest.mark.parametrize("name", FAMILIES)
 @given(text=texts, section=st.sampled_from([1, 7, 700]), rng=st.randoms())
 def test_a_token_is_placed_alike_by_section_and_in_one_pass(name, text, section, rng):
-    reader = reader_for(load_tokenizer(name))
+    reader = reader_for(load_tokenizer(tokenizer_name(name)))
     ends = reader.read(Cursor(), text, final=True)[1].tolist()
     locate, tokens = Locator(reader, text, len(ends)), rng.sample(range(1, len(ends)), min(len(ends[1:]), 5))
     with mock.patch("blockmark.text.reader._SECTION", section):
@@ -49,7 +50,7 @@ def test_a_token_is_placed_alike_by_section_and_in_one_pass(name, text, section,
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_ordinary_text_gets_the_reference_tokens(name):
-    tokenizer, text = load_tokenizer(name), fold(HUMAN[:20_000] + "这是一个句子，还有一个。" * 80)[0]
+    tokenizer, text = load_tokenizer(tokenizer_name(name)), fold(HUMAN[:20_000] + "这是一个句子，还有一个。" * 80)[0]
     assert (
         reader_for(tokenizer).read_whole([text])[0].tolist()
         == tokenizer.reference.encode(text, add_special_tokens=False).ids
