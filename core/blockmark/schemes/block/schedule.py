@@ -63,4 +63,5 @@ class BlockMarker:
     def favoured(self, payload: int, text: Sequence[int]) -> NDArray[np.bool_]:
         place = len(text) % self._schedule.length
         split: Symbols = self._splits[place // self._schedule.block_length]
-        return np.equal(split, self._wanted(payload)[place])
+        wanted: int = self._wanted(payload)[place]
+        return np.equal(split, wanted)

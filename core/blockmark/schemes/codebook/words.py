@@ -76,7 +76,8 @@ class CodebookMarker:
 
     def favoured(self, payload: int, text: Sequence[int]) -> NDArray[np.bool_]:
         split = self._words.split(text[-1] if text else NO_TOKEN, self._vocabulary)
-        return np.equal(split, self._wanted(payload)[len(text) % WORD_BITS])
+        wanted: int = self._wanted(payload)[len(text) % WORD_BITS]
+        return np.equal(split, wanted)
 
 
 @functools.cache
