@@ -27,7 +27,7 @@ def luck_of_the_true_id(data, setup):
         )
         texts = tokenizer.reference.decode_batch([one["tokens"] for one in some])
         for way, rows in (
-            ("token ids", [scorer.opening_bits(Window(np.array(one["tokens"], "u4"), 0, int)) for one in some]),
+            ("token ids", [scorer.opening_bits(Window.of_tokens(np.array(one["tokens"], "u4"))) for one in some]),
             ("text", [words.bits(reader_for(tokenizer).read_whole([text])[0][:WORD_BITS]) for text in texts]),
         ):
             for one, bits, (payload, distance) in zip(some, rows, nearest(words, rows), strict=True):

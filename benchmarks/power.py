@@ -60,7 +60,7 @@ def evidence(key, payload, texts):
     tokens, bounds = reader_for(tokenizer).read_whole(texts)
     scorer = own.scheme.scorer(own.secret, tokenizer, Question(1e6, (payload,)))
     return [
-        reading.evidence for reading in scorer.read_whole([Window(r, 0, int) for r in np.split(tokens, bounds[1:-1])])
+        reading.evidence for reading in scorer.read_whole([Window.of_tokens(r) for r in np.split(tokens, bounds[1:-1])])
     ]
 
 

@@ -137,6 +137,9 @@ def test_saving_a_tokenizer_with_a_padding_token_keeps_its_fingerprint(tmp_path)
         (lambda file: file["keys"][0].update(secret=base64.b64encode(bytes(32)).decode()), "damaged"),
         (lambda file: file["keys"][0].update(status=file["keys"][0]["secret"]), "status"),
         (lambda file: file["keys"][0]["scheme"]["code"]["generator"].pop(), "stored matrices"),
+        (lambda file: file["keys"][0].update(issuer=file["keys"][0]["secret"]), "issuer's name"),
+        (lambda file: file["keys"][0].update(sekret=file["keys"][0].pop("secret")), "damaged"),
+        (lambda file: file["keys"][0].pop("format"), "damaged"),
         (lambda file: file["keys"].append(file["keys"][0]), "twice"),
     ],
 )
@@ -151,11 +154,14 @@ def test_a_bad_keyring_names_the_cause_and_not_the_secret(tmp_path, keys_file, c
 
 
 @given(at=st.integers(0, 900), length=st.integers(0, 30), junk=st.binary(max_size=8))
-def test_any_damage_gives_a_config_error_or_the_same_secret(tmp_path_factory, keys_file, key, at, length, junk):
+def test_any_damage_is_reported_or_leaves_the_same_secret(tmp_path_factory, keys_file, key, at, length, junk):
     data, path = keys_file.read_bytes(), tmp_path_factory.getbasetemp() / "damaged.json"
     path.write_bytes(data[:at] + junk + data[at + length :])
     with contextlib.suppress(ConfigError):
-        assert [loaded.secret for loaded in Keyring.load(path).keys] == [key.secret]
+        loaded = Keyring.load(path)
+        # Damage to a name can look like a key from a later version, which is left out and reported.
+        assert [known.secret for known in loaded.keys] == ([] if loaded.problems else [key.secret])
+        assert len(loaded.entries) == 1
 
 
 @pytest.mark.parametrize("parameters", [{"delta": 0}, {"delta": float("nan")}, {"code": "x"}, {"payload_bits": 24}])

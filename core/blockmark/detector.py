@@ -1,50 +1,41 @@
-"""Scores whole texts and streams under every key of a keyring."""
+"""Scores whole texts, streams and pools under every key of a keyring."""
 
-import functools
 import hashlib
-from collections.abc import Iterable, Sequence
-from typing import Literal, NamedTuple
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Literal
 
 import msgspec
 import numpy as np
 
+from blockmark.checks import Check, check_for
+from blockmark.content import Content, check_content
 from blockmark.errors import ConfigError, InputError
-from blockmark.issued import Issued, Payloads, ids_in
+from blockmark.issued import IdList, Issued, Payloads
 from blockmark.keys import Key, Keyring
 from blockmark.progress import Pool, Progress, Tape, Track
-from blockmark.result import Result, Verdict
-from blockmark.schemes.base import BLOCK_MAP_LENGTH, PoolingScorer, Question, Reading, Scorer, Window
+from blockmark.result import UNREAD, Result, Verdict
+from blockmark.schemes.base import BLOCK_MAP_LENGTH, NO_TOKEN, Question, Reading, Window
 from blockmark.schemes.paper_rule import PaperRule
 from blockmark.text.reader import Locator, Reader, reader_for
 from blockmark.text.tokenizer import Tokens, find_tokenizer
 
+__all__ = ["DEFAULT_ALPHA", "MIN_ALPHA", "Content", "Detector", "Rule", "Stream"]
+
 DEFAULT_ALPHA = 1e-6
 MIN_ALPHA = 1e-30
-# In characters or tokens. The longest novels have under 10 million characters.
-MAX_CONTENT = 1 << 24
 
-Content = str | Sequence[int] | Tokens
 Rule = Literal["calibrated", "paper"] | PaperRule
 
-
-class _Check(NamedTuple):
-    key: Key
-    reader: Reader
-    scorer: Scorer
-    pooler: PoolingScorer | None
-
-
-# Shared between detectors, so that the streams which opened with earlier lists do not suffer from each reload.
-@functools.lru_cache(maxsize=128)
-def _check_for(key: Key, reader: Reader, threshold: float, searched: bytes, paper: PaperRule | None) -> _Check:
-    scorer = key.scheme.scorer(key.secret, reader.tokenizer, Question(threshold, ids_in(searched), paper))
-    return _Check(key, reader, scorer, scorer if isinstance(scorer, PoolingScorer) else None)
+_NO_LISTS: Mapping[str, IdList] = MappingProxyType({})
 
 
 class Detector:
     """Flags a text that was written without the keys with probability at most `alpha`.
 
-    `payloads` are the ids that were issued, or a mapping from them to labels; without them every id is considered.
+    `payloads` are the ids that were issued, a mapping from them to labels, or a mapping from issuers' names to either.
+    They make those ids easier to find, and no other id is named. An `Issued` is taken with no further check.
     `tokenizers` are folders with copies of the keys' tokenizers, for a machine that lacks the ones which they name.
     """
 
@@ -53,13 +44,14 @@ class Detector:
         keyring: Keyring,
         *,
         alpha: float = DEFAULT_ALPHA,
-        payloads: Payloads | None = None,
+        payloads: Payloads | Issued | None = None,
         rule: Rule = "calibrated",
         tokenizers: Sequence[str] = (),
     ) -> None:
         keys = keyring.detecting_keys()[::-1]
         if not keys:
-            raise ConfigError("the keyring has no key that detects; run `blockmark keygen`")
+            causes = "; ".join(keyring.problems) or "run `blockmark keygen`"
+            raise ConfigError(f"the keyring has no key that detects; {causes}")
         if not MIN_ALPHA <= alpha < 1:
             raise ConfigError(f"alpha must be at least {MIN_ALPHA:g} and below 1, not {alpha}")
         if rule not in ("calibrated", "paper") and not isinstance(rule, PaperRule):
@@ -68,14 +60,19 @@ class Detector:
         self.alpha = alpha
         self.paper = PaperRule() if rule == "paper" else rule if isinstance(rule, PaperRule) else None
         """None under the calibrated rule."""
-        self._issued = Issued(payloads, keyring.keys)
+        self._issued = payloads if isinstance(payloads, Issued) else Issued(payloads, keyring)
+        self._tokenizers = tuple(tokenizers)
         self._readers = {
             key.tokenizer.fingerprint: reader_for(find_tokenizer(key.tokenizer, tokenizers)) for key in keys
         }
-        self._checks = self._checks_for(self._issued.searched)
-        pooling = sorted(key for key, check in self._checks.items() if check.pooler)
-        self._pool_settings = hashlib.sha256(repr(pooling).encode() + self._issued.searched).digest()[:8]
-        self.pools = bool(pooling)
+        self._checks = {key.id: self._check_under(key, self._issued.lists.get(key.issuer)) for key in keys}
+        self.lists: Mapping[str, IdList] = {
+            check.issued.digest: check.issued for check in self._checks.values() if check.issued is not None
+        }
+        """The lists that new streams open with, by digest."""
+        self._pooling = {key_id: check for key_id, check in self._checks.items() if check.pooler}
+        self._pool_settings = _digest_of(self._pooling)
+        self.pools = bool(self._pooling)
         """Whether `pool` can be used."""
         self._vocabulary = max(reader.tokenizer.size for reader in self._readers.values())
         self.shortest = min(check.scorer.shortest for check in self._checks.values())
@@ -87,12 +84,21 @@ class Detector:
             for count in range(blank)
         ]
 
-    def _checks_for(self, searched: bytes) -> dict[str, _Check]:
-        question = (len(self.keys) / self.alpha, searched, self.paper)
-        return {key.id: _check_for(key, self._readers[key.tokenizer.fingerprint], *question) for key in self.keys}
+    def _check_under(self, key: Key, issued: IdList | None, *, list_lost: bool = False) -> Check:
+        question = Question(threshold=len(self.keys) / self.alpha, issued=issued, paper=self.paper, list_lost=list_lost)
+        return check_for(key, self._readers[key.tokenizer.fingerprint], question)
+
+    def decoy(self) -> "Detector":
+        """Returns a detector with the same settings and lists under new random keys, so all that it flags is false."""
+        keyring = Keyring(
+            Key.from_secret(secrets.token_bytes(32), key.tokenizer, key.scheme, issuer=key.issuer)
+            for key in reversed(self.keys)
+        )
+        rule: Rule = self.paper or "calibrated"
+        return Detector(keyring, alpha=self.alpha, payloads=self._issued, rule=rule, tokenizers=self._tokenizers)
 
     def detect(self, content: Content) -> Result:
-        """The result for one text, or for its token ids."""
+        """Returns the result for one text, or for its token ids."""
         return self.detect_batch([content])[0]
 
     def detect_batch(self, contents: Iterable[Content]) -> list[Result]:
@@ -101,7 +107,7 @@ class Detector:
         checked = [self.check(content) for content in contents]
         texts = [content for content in checked if isinstance(content, str)]
         from_texts = iter(self._detect_texts(texts))
-        windows = [Window(content, 0, int) for content in checked if not isinstance(content, str)]
+        windows = [Window.of_tokens(content) for content in checked if not isinstance(content, str)]
         from_tokens = iter(self._detect_windows(dict.fromkeys(self._readers.values(), windows)))
         return [next(from_texts if isinstance(item, str) else from_tokens) for item in checked]
 
@@ -115,38 +121,38 @@ class Detector:
         """
         if not self.pools:
             raise ConfigError("pooling needs a weave key; run `blockmark keygen --scheme weave`")
-        content, checks, readings = self.check(post), [], []
-        old = msgspec.msgpack.decode(state, type=Pool) if state else Pool()
-        share = old.share_under(self._pool_settings) / sum(bool(check.pooler) for check in self._checks.values())
-        new = Pool(old.settings, old.changes)
-        for key, check in self._checks.items():
-            if check.pooler:
-                tokens = check.reader.read_whole([content])[0] if isinstance(content, str) else content
-                reading, new.states[key] = check.pooler.pool(old.states.get(key, b""), tokens)
-                new.evidence[key] = max(old.evidence.get(key, 0.0), share * reading.evidence)
-                checks.append(check)
-                readings.append(msgspec.structs.replace(reading, evidence=new.evidence[key]))
-        result = self._judge(checks, readings, 1, final=False)
-        return msgspec.structs.replace(result, spans=()), msgspec.msgpack.encode(new)
+        content, readings = self.check(post), []
+        pool = msgspec.msgpack.decode(state, type=Pool) if state else Pool()
+        if pool.settings != self._pool_settings:
+            pool.keep_only(self._pooling)
+        share = pool.share_under(self._pool_settings) / len(self._pooling)
+        for key_id, check in self._pooling.items():
+            assert check.pooler
+            tokens = check.reader.read_whole([content])[0] if isinstance(content, str) else content
+            list_share = 0.0 if check.issued is None else pool.share_of_list(key_id, check.issued.digest)
+            reading, pool.states[key_id] = check.pooler.pool(pool.states.get(key_id, b""), tokens, list_share)
+            pool.evidence[key_id] = max(pool.evidence.get(key_id, 0.0), share * reading.evidence)
+            readings.append(msgspec.structs.replace(reading, evidence=pool.evidence[key_id]))
+        return self._judge_pool([*self._pooling.values()], readings), msgspec.msgpack.encode(pool)
+
+    def pooled(self, state: bytes) -> list[Result]:
+        """Returns a result for each detecting key that has read this author's posts, from the strongest down."""
+        pool = msgspec.msgpack.decode(state, type=Pool) if state else Pool()
+        readings = [
+            (check, msgspec.structs.replace(check.pooler.pooled(pool.states[key_id]), evidence=pool.evidence[key_id]))
+            for key_id, check in self._pooling.items()
+            if check.pooler and key_id in pool.states
+        ]
+        readings.sort(key=lambda pair: -pair[1].evidence)
+        return [self._judge_pool([check], [reading]) for check, reading in readings]
+
+    def _judge_pool(self, checks: list[Check], readings: list[Reading]) -> Result:
+        """A pool's evidence already includes each key's share of alpha, and its spans would point into no text."""
+        return msgspec.structs.replace(self._judge(checks, readings, shares=1, final=False), spans=())
 
     def check(self, content: Content) -> str | Tokens:
-        """Raises InputError unless this is a text or token ids that can be scored."""
-        if isinstance(content, bytes | bytearray) or not hasattr(content, "__len__"):
-            raise InputError("bad_content", f"expected a string or token ids, not {type(content).__name__}")
-        if len(content) > MAX_CONTENT:
-            raise InputError("too_large", f"{len(content)} characters or tokens exceed the limit of {MAX_CONTENT}")
-        if isinstance(content, str):
-            return content
-        try:
-            tokens = np.asarray(content)
-        except ValueError:  # ragged
-            tokens = np.array(None)
-        whole = tokens.ndim == 1 and (tokens.dtype.kind in "iu" or not tokens.size)
-        # As unsigned numbers, negative ids are too large as well.
-        unsigned = tokens.astype(np.uint64) if whole and tokens.dtype.kind != "u" else tokens
-        if not whole or (len(tokens) and unsigned[unsigned.argmax()] >= self._vocabulary):
-            raise InputError("bad_tokens", f"tokens must be a flat list of ids from 0 to {self._vocabulary - 1}")
-        return tokens.astype(np.uint32)
+        """Raises InputError unless this is a text, or token ids that one of the keys' tokenizers has."""
+        return check_content(content, self._vocabulary)
 
     def _detect_texts(self, texts: list[str]) -> list[Result]:
         if not texts:
@@ -170,18 +176,29 @@ class Detector:
         return [self._judge(checks, readings, len(checks), final=True) for readings in zip(*by_key, strict=True)]
 
     def open(self) -> Progress:
-        """The state of a new stream, for callers that store it themselves. Others use `stream`."""
-        tracks: dict[str, Track | None] = {key: Track() for key in self._checks}
-        return Progress(tracks, {name: Tape() for name in self._readers}, self._issued.searched)
+        """Returns the state of a new stream, for callers that store it themselves. Others use `stream`."""
+        tracks: dict[str, Track | None] = {
+            key_id: Track(list_digest=_list_digest(check)) for key_id, check in self._checks.items()
+        }
+        return Progress(tracks, {fingerprint: Tape() for fingerprint in self._readers})
 
-    def advance(self, progress: Progress, piece: Content, *, final: bool = False) -> list[Result]:
-        """Adds a piece. Returns a result for each block that it completes, and a last one if `final`."""
-        self._extend_tapes(progress, self.check(piece), final)
+    def advance(
+        self, progress: Progress, piece: Content, *, final: bool = False, kept_lists: Mapping[str, IdList] = _NO_LISTS
+    ) -> list[Result]:
+        """Adds a piece. Returns a result for each block that it completes, and a last one if `final`.
+
+        A stream keeps the lists that it opened with. `kept_lists` holds, by digest, those that have been replaced.
+        Token ids are not held to the keys' vocabulary, which may have shrunk since `check` accepted them.
+        """
+        self._extend_tapes(progress, check_content(piece, NO_TOKEN), final)
         # A key that has been revoked since the stream opened keeps its share of alpha, and adds nothing.
-        for key in progress.tracks.keys() - self._checks.keys():
-            progress.tracks[key] = None
-        own = self._checks if progress.searched == self._issued.searched else self._checks_for(progress.searched)
-        live = [(own[key], track) for key, track in progress.tracks.items() if track]
+        for key_id in progress.tracks.keys() - self._checks.keys():
+            progress.tracks[key_id] = None
+        live = [
+            (self._opening_check(key_id, track, kept_lists), track)
+            for key_id, track in progress.tracks.items()
+            if track
+        ]
         shares = len(progress.tracks)
         latest = [track.reading for _, track in live]
         fresh = [self._read(check, track, progress, final) for check, track in live]
@@ -204,6 +221,16 @@ class Detector:
             results.append(self._judge(checks, last, shares, final=True))
         return results
 
+    def _opening_check(self, key_id: str, track: Track, kept_lists: Mapping[str, IdList]) -> Check:
+        """Returns a key's check under the list that a stream opened with."""
+        current, digest = self._checks[key_id], track.list_digest
+        if digest == _list_digest(current):
+            return current
+        if not digest:
+            return self._check_under(current.key, None)
+        issued = self.lists.get(digest) or kept_lists.get(digest)
+        return self._check_under(current.key, issued, list_lost=issued is None)
+
     def _extend_tapes(self, progress: Progress, piece: str | Tokens, final: bool) -> None:
         progress.expect(piece)
         for name, tape in progress.tapes.items():
@@ -218,16 +245,22 @@ class Detector:
                 tape.append(piece, np.arange(tape.count + 1, tape.count + 1 + len(piece)))
 
     @staticmethod
-    def _read(check: _Check, track: Track, progress: Progress, final: bool) -> list[Reading]:
+    def _read(check: Check, track: Track, progress: Progress, final: bool) -> list[Reading]:
         tape = progress.tapes[check.key.tokenizer.fingerprint]
         if not final and tape.count // check.scorer.block_length == track.reading.blocks:
             return []
-        readings, track.state, track.needs_from = check.scorer.read(track.state, tape.window(), final=final)
+        window = tape.window("text" if progress.is_text else "tokens")
+        readings, track.state, track.needs_from = check.scorer.read(track.state, window, final=final)
+        if check.list_lost:
+            readings = [_no_weaker_than(track.reading, reading) for reading in readings]
         track.reading = readings[-1]
         return readings
 
-    def _judge(self, checks: list[_Check], readings: Sequence[Reading], shares: int, *, final: bool) -> Result:
-        """Each key has an equal share of alpha, so the p-value is that of the strongest, times their number."""
+    def _judge(self, checks: list[Check], readings: Sequence[Reading], shares: int, *, final: bool) -> Result:
+        """Joins the keys' readings.
+
+        Each key has an equal share of alpha, so the p-value is that of the strongest, times their number.
+        """
         strongest, lead, leader, long_enough = 0.0, readings[0] if readings else Reading(), 0, not readings
         for index, reading in enumerate(readings):
             strongest = max(strongest, reading.evidence)
@@ -237,28 +270,58 @@ class Detector:
         p_value = float(f"{shares / strongest:.4g}") if strongest > shares else 1.0
         flagged = self.paper.accepts(lead.blocks_matched, lead.blocks) if self.paper else p_value <= self.alpha
         verdict: Verdict = "pending" if not final else "not_detected" if long_enough else "too_short"
-        key = checks[leader].key if flagged else None
-        payload = int(lead.payload) if key and lead.payload and not self._issued.withholds(int(lead.payload)) else None
+        check = checks[leader] if flagged else None
+        payload = self._nameable(check, lead) if check else None
         return Result(
-            final,
-            "watermarked" if key else verdict,
-            p_value,
-            lead.tokens,
-            key.id if key else None,
-            key.scheme.name if key else None,
-            payload,
-            None if payload is None else lead.payload_confidence,
-            None if payload is None else self._issued.labels.get(payload),
-            lead.blocks,
-            lead.blocks_matched,
-            round(lead.blocks_matched / lead.blocks, 4) if lead.blocks else None,
-            lead.block_map or "0" * min(lead.blocks, BLOCK_MAP_LENGTH),
-            lead.spans if key else (),
+            final=final,
+            verdict="watermarked" if check else verdict,
+            p_value=p_value,
+            tokens=lead.tokens,
+            key_id=check.key.id if check else None,
+            scheme=check.key.scheme.name if check else None,
+            payload=payload,
+            payload_confidence=None if payload is None else lead.payload_confidence,
+            label=self._issued.label(check.key.issuer, payload) if check and payload is not None else None,
+            blocks=lead.blocks,
+            blocks_matched=lead.blocks_matched,
+            match_ratio=round(lead.blocks_matched / lead.blocks, 4) if lead.blocks else None,
+            block_map=lead.block_map or "0" * min(lead.blocks, BLOCK_MAP_LENGTH),
+            spans=lead.spans if check else (),
+            issuer=check.key.issuer if check else None,
         )
+
+    def _nameable(self, check: Check, reading: Reading) -> int | None:
+        """Returns the reading's payload, unless the issuer's list and the text's opening list both lack it."""
+        if reading.payload is None:
+            return None
+        payload = int(reading.payload)
+        if self._issued.lacks(check.key.issuer, payload) and (check.issued is None or payload not in check.issued):
+            return None
+        return payload
+
+
+def _list_digest(check: Check) -> str:
+    return "" if check.issued is None else check.issued.digest
+
+
+def _digest_of(pooling: dict[str, Check]) -> bytes:
+    """Sums up what a pool's whole evidence depends on: the keys, and which of them split their prior with a list."""
+    with_lists = sorted(key_id for key_id, check in pooling.items() if check.uses_list)
+    return hashlib.sha256((repr(sorted(pooling)) + "".join(with_lists)).encode()).digest()[:8]
+
+
+def _no_weaker_than(earlier: Reading, reading: Reading) -> Reading:
+    """Keeps what a stream had shown with its list's help, until the blind half of the prior shows more."""
+    if reading.evidence >= earlier.evidence:
+        return reading
+    block_map = (earlier.block_map + "0" * (reading.blocks - earlier.blocks))[-BLOCK_MAP_LENGTH:]
+    return msgspec.structs.replace(
+        earlier, tokens=reading.tokens, blocks=reading.blocks, block_map=block_map if earlier.block_map else ""
+    )
 
 
 def _window(reader: Reader, text: str, tokens: Tokens) -> Window:
-    return Window(tokens, 0, Locator(reader, text, len(tokens)))
+    return Window(tokens, 0, Locator(reader, text, len(tokens)), "text")
 
 
 class Stream:
@@ -267,14 +330,15 @@ class Stream:
     def __init__(self, detector: Detector) -> None:
         self._detector = detector
         self._progress = detector.open()
-        self.result = Result(False, "pending", 1.0, 0, None, None, None, None, None, 0, 0, None, "", ())
+        self.result = UNREAD
         """The result as of the last completed block."""
 
     def feed(self, piece: Content) -> Result:
         """Adds the next characters or token ids, and returns `result`."""
         if self.result.final:
             raise InputError("stream_closed", "the stream is closed")
-        self.result = [self.result, *self._detector.advance(self._progress, piece)][-1]
+        if results := self._detector.advance(self._progress, self._detector.check(piece)):
+            self.result = results[-1]
         return self.result
 
     def close(self) -> Result:

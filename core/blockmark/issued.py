@@ -1,35 +1,99 @@
-"""The ids that were issued, and their labels."""
+"""The payloads that each issuer has handed out, and their labels."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
-import msgspec
+import numpy as np
 
 from blockmark.errors import ConfigError
-from blockmark.keys import Key
+from blockmark.id_list import IdList
+from blockmark.key import Key, check_payload
+from blockmark.key_file import redact
+from blockmark.keys import Keyring
 
-# A longer list is used only to withhold unlisted ids. Searching it would cost much, and gain under 8 nats at 24 bits.
-MAX_SEARCHED_IDS = 10_000
+__all__ = ["IdList", "Issued", "IssuerPayloads", "Payloads"]
 
-Payloads = Iterable[int] | Mapping[int, str | None]
+IssuerPayloads = Iterable[int] | Mapping[int, str | None]
+Payloads = IssuerPayloads | Mapping[str, IssuerPayloads]
+
+# Stands in for the range of a key that this version does not know. No scheme carries more.
+_MOST_PAYLOADS = 1 << 128
 
 
 class Issued:
-    def __init__(self, payloads: Payloads | None, keys: Iterable[Key]) -> None:
-        """With no `payloads`, every id counts as issued."""
-        check = max(keys, key=lambda key: key.scheme.payload_count).check_payload
-        given = payloads if isinstance(payloads, Mapping) else dict.fromkeys(() if payloads is None else payloads)
-        self.labels: dict[int, str | None] = {check(payload): label for payload, label in given.items()}
-        if payloads is not None and not self.labels:
-            raise ConfigError("the list of issued payloads is empty; leave it out to consider every id")
-        if not all(isinstance(label, str | None) for label in self.labels.values()):
-            raise ConfigError("a payload's label must be a string or None")
-        self.searched = msgspec.json.encode(sorted(self.labels)) if 0 < len(self.labels) <= MAX_SEARCHED_IDS else b""
-        """The ids that evidence is spent on, in a form that a stream can keep. Empty for all."""
+    """Lists and labels by issuer, checked against a keyring once. Detectors for later keyrings take them as they are.
 
-    def withholds(self, payload: int) -> bool:
-        """Scorers see only a list that is searched, so a longer one is applied to what they find."""
-        return len(self.labels) > MAX_SEARCHED_IDS and payload not in self.labels
+    `payloads` are one issuer's payloads, a mapping from those to labels, or a mapping from issuers' names to either.
+    An issuer with no list is detected blind.
+    """
+
+    def __init__(self, payloads: Payloads | None, keyring: Keyring) -> None:
+        self.lists: dict[str, IdList] = {}
+        """By issuer."""
+        self._labels: dict[str, dict[int, str]] = {}
+        for issuer, given in _by_issuer(payloads, keyring).items():
+            self.lists[issuer] = _checked_list(given, _payload_count(issuer, keyring))
+            self._labels[issuer] = _checked_labels(given) if isinstance(given, Mapping) else {}
+
+    def label(self, issuer: str, payload: int) -> str | None:
+        return self._labels.get(issuer, {}).get(payload)
+
+    def lacks(self, issuer: str, payload: int) -> bool:
+        """Tells whether the issuer has a list, and this payload is not on it."""
+        return issuer in self.lists and payload not in self.lists[issuer]
 
 
-def ids_in(searched: bytes) -> tuple[int, ...] | None:
-    return msgspec.json.decode(searched, type=tuple[int, ...]) if searched else None
+def _by_issuer(payloads: Any, keyring: Keyring) -> Mapping[str, IssuerPayloads]:
+    if payloads is None:
+        return {}
+    if isinstance(payloads, Mapping) and isinstance(next(iter(payloads), None), str):
+        known = {entry.issuer for entry in keyring.entries}
+        for name in payloads:
+            if name not in known:
+                raise ConfigError(f"no key has the issuer {name!r}; the keyring's issuers are {_names(keyring, known)}")
+        return payloads
+    # A key that is left out counts too: the list might be its issuer's.
+    issuers = {entry.issuer for entry in keyring.entries if entry.status != "revoked"}
+    issuers = issuers or {entry.issuer for entry in keyring.entries}
+    if not issuers:
+        raise ConfigError("the keyring has no key that detects; run `blockmark keygen`")
+    if len(issuers) > 1:
+        raise ConfigError(
+            f"the keys have several issuers ({_names(keyring, issuers)}), so say whose ids these are: "
+            "--payloads ISSUER=FILE, or in Python payloads={ISSUER: ids}"
+        )
+    return {issuers.pop(): payloads}
+
+
+def _names(keyring: Keyring, issuers: set[str]) -> str:
+    checked = {key.issuer for key in keyring.keys}
+    return ", ".join(name if name in checked else redact(name) for name in sorted(issuers))
+
+
+def _payload_count(issuer: str, keyring: Keyring) -> int:
+    """Returns the widest range of the issuer's keys. Revoked ones count, since their payloads were issued too."""
+    own = [entry for entry in keyring.entries if entry.issuer == issuer]
+    return max(entry.scheme.payload_count if isinstance(entry, Key) else _MOST_PAYLOADS for entry in own)
+
+
+def _checked_list(given: IssuerPayloads, count: int) -> IdList:
+    payloads: Any = given if isinstance(given, np.ndarray) and given.ndim == 1 else list(given)
+    if not len(payloads):
+        raise ConfigError("the list of issued payloads is empty; leave it out to consider every id")
+    # A list may have millions. If all are plain whole numbers, its ends speak for the rest.
+    if isinstance(payloads, np.ndarray) and payloads.dtype.kind in "iu":
+        suspects = [int(payloads.min()), int(payloads.max())]
+    elif set(map(type, payloads)) == {int}:
+        suspects = [min(payloads), max(payloads)]
+    else:
+        suspects = payloads
+    for payload in suspects:
+        check_payload(payload, count)
+    return IdList(payloads)
+
+
+def _checked_labels(given: Mapping[int, str | None]) -> dict[int, str]:
+    labels = {int(payload): label for payload, label in given.items() if label is not None}
+    if not all(isinstance(label, str) for label in labels.values()):
+        raise ConfigError("a payload's label must be a string or None")
+    return labels

@@ -1,118 +1,104 @@
-"""Keys, and the keyring file that generators and detectors share."""
+"""The keyring that generators and detectors share."""
 
 import contextlib
-import hashlib
 import logging
 import os
-import re
-import secrets
 import tempfile
 from collections.abc import Iterable, Iterator
-from datetime import UTC, datetime
-from numbers import Integral
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Self
 
 import msgspec
 
-from blockmark.errors import ConfigError, InputError
-from blockmark.prf import subkey
-from blockmark.schemes import Block, Scheme
-from blockmark.text.reader import reader_for
-from blockmark.text.tokenizer import TokenizerRef, load_tokenizer
+from blockmark import key_file
+from blockmark.errors import ConfigError
+from blockmark.key import DEMO_SECRET, Key, Status, check_issuer
+from blockmark.key_file import Entry, UnknownKey
 
-FORMAT = 1
-MAX_KEYRING_BYTES = 1 << 20
-# Public, so anyone can forge its mark. No keyring file may hold it.
-DEMO_SECRET = hashlib.sha256(b"blockmark demo key: public, never for real use").digest()
+__all__ = ["DEMO_SECRET", "Key", "Keyring", "Status"]
 
-Status = Literal["staged", "active", "retired", "revoked"]
 PathLike = str | os.PathLike[str]
 
 _log = logging.getLogger(__name__)
 
 
-class Key(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    id: str
-    format: Literal[1]
-    status: Status
-    created: datetime
-    scheme: Scheme
-    tokenizer: TokenizerRef
-    secret: Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
-
-    @classmethod
-    def generate(cls, tokenizer: str, scheme: Scheme | None = None, *, staged: bool = False) -> Self:
-        """A new key for a tokenizer's hub name or folder."""
-        ref = reader_for(load_tokenizer(tokenizer)).tokenizer.ref
-        key = cls.from_secret(secrets.token_bytes(32), ref, scheme or Block.create())
-        return msgspec.structs.replace(key, status="staged") if staged else key
-
-    @classmethod
-    def from_secret(cls, secret: bytes, tokenizer: TokenizerRef, scheme: Scheme) -> Self:
-        """For test vectors and benchmarks, which must be repeatable. Real keys come from `generate`."""
-        now = datetime.now(UTC).replace(microsecond=0)
-        return cls(_id_of(secret), 1, "active", now, scheme, tokenizer, secret)
-
-    def check_payload(self, payload: object) -> int:
-        count = self.scheme.payload_count
-        if isinstance(payload, bool) or not isinstance(payload, Integral) or not 0 <= int(payload) < count:
-            raise InputError("bad_payload", f"payload must be a whole number from 0 to {count - 1}, not {payload!r}")
-        return int(payload)
-
-    def __repr__(self) -> str:
-        return f"Key(id={self.id!r}, status={self.status!r}, scheme={self.scheme.name!r})"
-
-    def __rich_repr__(self) -> list[tuple[str, str]]:
-        # msgspec's own version would show the secret to rich's printer and tracebacks.
-        return [("id", self.id), ("status", self.status)]
-
-
-def _id_of(secret: bytes) -> str:
-    return subkey(secret, "id")[:6].hex()
-
-
-class _Header(msgspec.Struct):
-    format: int
-
-
-class _File(_Header, forbid_unknown_fields=True):
-    keys: list[Key]
-
-
 class Keyring:
-    """Keys from oldest to newest."""
+    """Keys from oldest to newest, each with its issuer."""
 
     def __init__(self, keys: Iterable[Key] = ()) -> None:
-        self.keys: list[Key] = []
+        self._entries: list[Entry] = []
+        self._unnamed: set[str] = set()
+        """The key ids whose file names no issuer. They belong to the one that is named after the file's first key."""
         for key in keys:
             self.add(key)
 
     def __repr__(self) -> str:
         return f"Keyring({self.keys})"
 
+    @property
+    def entries(self) -> list[Entry]:
+        """Every key in the file's order, including those that this version does not know."""
+        return list(self._entries)
+
+    @property
+    def keys(self) -> list[Key]:
+        """The keys that this version knows, whatever their status."""
+        return [entry for entry in self._entries if isinstance(entry, Key)]
+
+    @property
+    def problems(self) -> list[str]:
+        """One sentence for each key that is left out although it is not revoked."""
+        return [entry.problem for entry in self._entries if isinstance(entry, UnknownKey) and entry.status != "revoked"]
+
     @classmethod
     def load(cls, path: PathLike) -> Self:
+        """Reads a keyring file. A key that this version does not know is left out, and named in `problems`."""
         try:
             with Path(path).open("rb") as file:
-                data = file.read(MAX_KEYRING_BYTES + 1)
+                data = file.read(key_file.MAX_KEYRING_BYTES + 1)
                 mode = os.fstat(file.fileno()).st_mode
         except FileNotFoundError:
             raise ConfigError(f"keyring {path} does not exist; create it with `blockmark keygen`") from None
         except OSError as error:
             raise ConfigError(f"cannot read keyring {path}: {error.strerror}") from None
         try:
-            keyring = cls(_decode(data))
+            keyring = cls._from_file(key_file.decode(data))
         except ValueError as error:
             raise ConfigError(f"cannot use keyring {path}: {error}") from None
         if os.name == "posix" and mode & 0o004:
             _log.warning("keyring %s is readable by every user; run chmod 600 on it", path)
+        for problem in keyring.problems:
+            _log.warning("keyring %s: %s", path, problem)
         return keyring
+
+    @classmethod
+    def _from_file(cls, entries: list[Entry]) -> Self:
+        keyring = cls()
+        keyring._unnamed = {entry.id for entry in entries if not entry.issuer}
+        for entry in entries:
+            keyring._append(msgspec.structs.replace(entry, issuer=entry.issuer or entries[0].id))
+        return keyring
+
+    @classmethod
+    def merged(cls, keyrings: Iterable["Keyring"]) -> Self:
+        """Joins keyrings. A key that several hold counts once, and is revoked if any of them revokes it."""
+        copies: dict[str, list[tuple[Entry, Keyring]]] = {}
+        for keyring in keyrings:
+            for entry in keyring._entries:
+                copies.setdefault(entry.id, []).append((entry, keyring))
+        merged = cls()
+        for key_id, found in copies.items():
+            # The first copy counts, unless a later one can be used where it cannot, or names its issuer.
+            best, _ = min(found, key=lambda copy: (isinstance(copy[0], UnknownKey), key_id in copy[1]._unnamed))
+            merged._append(best)
+            if any(entry.status == "revoked" for entry, _ in found):
+                merged.set_status(key_id, "revoked")
+        return merged
 
     def save(self, path: PathLike) -> None:
         """Replaces the file in one step, readable by its owner alone."""
         target = Path(path).resolve()
-        data = msgspec.json.format(msgspec.json.encode(_File(FORMAT, self.keys))) + b"\n"
+        data = key_file.encode([self._as_stored(entry) for entry in self._entries])
         with _write_errors(path), contextlib.ExitStack() as cleanup:
             descriptor, name = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.")
             cleanup.callback(Path(name).unlink, missing_ok=True)
@@ -125,6 +111,10 @@ class Keyring:
                     os.fchown(descriptor, target.stat().st_uid, target.stat().st_gid)
             Path(name).replace(target)
 
+    def _as_stored(self, entry: Entry) -> Entry:
+        """A key that came without an issuer is saved without one, since the first release refuses that field."""
+        return msgspec.structs.replace(entry, issuer="") if entry.id in self._unnamed else entry
+
     @classmethod
     @contextlib.contextmanager
     def edit(cls, path: PathLike, *, create: bool = False) -> Iterator[Self]:
@@ -136,25 +126,53 @@ class Keyring:
             yield keyring
             keyring.save(path)
 
-    def add(self, key: Key) -> None:
-        if any(key.id == other.id for other in self.keys):
-            raise ConfigError(f"key {key.id} appears twice")
-        self.keys.append(key)
+    def add(self, key: Key) -> Key:
+        """Appends a key, and returns it with its issuer.
+
+        A key that names none takes that of the newest key for its tokenizer, or else of the newest key.
+        The first key's issuer is named after that key's id.
+        """
+        if not key.issuer:
+            same_tokenizer = [old for old in self.keys if old.tokenizer.fingerprint == key.tokenizer.fingerprint]
+            earlier = same_tokenizer or self._entries
+            key = msgspec.structs.replace(key, issuer=earlier[-1].issuer if earlier else key.id)
+        self._append(key)
+        return key
+
+    def _append(self, entry: Entry) -> None:
+        if any(entry.id == other.id for other in self._entries):
+            raise ConfigError(f"key {key_file.redact(entry.id)} appears twice")
+        if isinstance(entry, Key):
+            check_issuer(entry.issuer)
+        self._entries.append(entry)
 
     def set_status(self, key_id: str, status: Status) -> None:
-        for index, key in enumerate(self.keys):
-            if key.id == key_id:
-                if key.status == "revoked" and status != "revoked":
-                    raise ConfigError(f"key {key_id} is revoked, which is final; generate a new key")
-                self.keys[index] = msgspec.structs.replace(key, status=status)
-                return
+        """Changes a key's status. A key that this version does not know can only be revoked."""
+        index = self._index_of(key_id)
+        entry = self._entries[index]
+        if entry.status == "revoked" and status != "revoked":
+            raise ConfigError(f"key {key_id} is revoked, which is final; generate a new key")
+        if isinstance(entry, UnknownKey) and status == "revoked":
+            self._entries[index] = entry.revoked()
+        else:
+            self._entries[index] = msgspec.structs.replace(_known(entry), status=status)
+
+    def set_issuer(self, key_id: str, issuer: str) -> None:
+        index = self._index_of(key_id)
+        self._entries[index] = msgspec.structs.replace(_known(self._entries[index]), issuer=check_issuer(issuer))
+        self._unnamed.discard(key_id)
+
+    def _index_of(self, key_id: str) -> int:
+        for index, entry in enumerate(self._entries):
+            if entry.id == key_id:
+                return index
         raise ConfigError(f"no key has the id {key_id!r}; `blockmark keys list` shows the ids")
 
     def marking_key(self, fingerprint: str | None = None) -> Key:
-        """The newest active key, among those for one tokenizer if its fingerprint is given."""
-        active = [key for key in self.keys if key.status == "active"]
+        """Returns the newest key that can mark, among those for one tokenizer if its fingerprint is given."""
+        active = [key for key in self.keys if key.can_mark]
         if not active:
-            raise ConfigError("the keyring has no active key; run `blockmark keygen` or `keys activate`")
+            raise ConfigError("the keyring has no active key that marks; run `blockmark keygen` or `keys activate`")
         for key in reversed(active):
             if fingerprint in (None, key.tokenizer.fingerprint):
                 return key
@@ -168,28 +186,10 @@ class Keyring:
         return [key for key in self.keys if key.status != "revoked"]
 
 
-def _decode(data: bytes) -> list[Key]:
-    if len(data) > MAX_KEYRING_BYTES:
-        raise ConfigError(f"it is larger than {MAX_KEYRING_BYTES} bytes")
-    try:
-        text = data.decode("utf-8-sig")
-        version = msgspec.json.decode(text, type=_Header).format
-        if version != FORMAT:
-            raise ConfigError(f"it has format {version} and this version reads {FORMAT}; upgrade Blockmark")
-        keys = msgspec.json.decode(text, type=_File).keys
-    except UnicodeDecodeError:
-        raise ConfigError("it is not UTF-8 text") from None
-    except RecursionError:
-        raise ConfigError("it is nested too deeply") from None
-    except msgspec.DecodeError as error:
-        # msgspec quotes unknown names and values, and a damaged file could have a secret there.
-        raise ConfigError(re.sub(r"[\w+/=]{24,}", "...", str(error))) from None
-    for number, key in enumerate(keys, 1):
-        if key.secret == DEMO_SECRET:
-            raise ConfigError("it holds the public demo key, which only `blockmark demo` accepts")
-        if key.id != _id_of(key.secret):
-            raise ConfigError(f"key number {number} is damaged: its id does not belong to its secret")
-    return keys
+def _known(entry: Entry) -> Key:
+    if isinstance(entry, UnknownKey):
+        raise ConfigError(f"this version can only revoke key {entry.id}: {entry.reason}; upgrade Blockmark")
+    return entry
 
 
 @contextlib.contextmanager

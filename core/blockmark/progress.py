@@ -1,6 +1,7 @@
 """The durable state of a text that is still arriving, and of an author's pool. Neither grows with the text."""
 
-from collections.abc import Sized
+from collections.abc import Container, Sized
+from typing import Literal
 
 import msgspec
 import numpy as np
@@ -12,7 +13,7 @@ from blockmark.text.tokenizer import Tokens
 
 _TOKEN_BYTES = 4
 _PLACE_BYTES = 8
-# Of an author's alpha, for the keys and the issued list that their pool started with.
+# The share that goes to the keys, or to the issued list, that an author's pool started with.
 FIRST_SHARE = 0.8
 
 
@@ -37,9 +38,9 @@ class Tape(msgspec.Struct, array_like=True):
         """Gives the last token any characters after it that have no tokens."""
         self.places = self.places[:-_PLACE_BYTES] + character.to_bytes(_PLACE_BYTES, "little")
 
-    def window(self) -> Window:
+    def window(self, sent_as: Literal["text", "tokens"]) -> Window:
         places, first = np.frombuffer(self.places, "<i8"), self.first
-        return Window(np.frombuffer(self.tokens, "<u4"), first, lambda token: int(places[token - first]))
+        return Window(np.frombuffer(self.tokens, "<u4"), first, lambda token: int(places[token - first]), sent_as)
 
     def forget_before(self, token: int) -> None:
         count, self.first = token - self.first, token
@@ -52,6 +53,8 @@ class Track(msgspec.Struct, array_like=True):
     state: bytes = b""
     reading: Reading = Reading()
     needs_from: int = 0
+    list_digest: str = ""
+    """The digest of the list that the key's issuer had when the text opened, or empty if it had none."""
 
 
 class Progress(msgspec.Struct, array_like=True):
@@ -59,8 +62,6 @@ class Progress(msgspec.Struct, array_like=True):
     """By key id: the keys that the text opened with, which share alpha equally. None for one that it lost."""
     tapes: dict[str, Tape]
     """By tokenizer fingerprint."""
-    searched: bytes = b""
-    """The issued ids that it opened with."""
     is_text: bool | None = None
 
     def expect(self, piece: Sized) -> None:
@@ -76,16 +77,36 @@ class Pool(msgspec.Struct, array_like=True):
     """An author's evidence. It outlives keyrings and issued lists, so each one that it meets has a share of alpha."""
 
     settings: bytes = b""
-    """A digest of the latest."""
+    """A digest of the latest keys, and of which of them had a list."""
     changes: int = 0
+    """How often those have changed."""
     states: dict[str, bytes] = {}
     evidence: dict[str, float] = {}
     """By key id: the highest so far, times the share that it had then."""
+    lists: dict[str, tuple[str, int]] = {}
+    """By key id: the digest of its latest issued list, and how often that has changed."""
 
     def share_under(self, settings: bytes) -> float:
-        """The shares of all that it ever meets sum to 1."""
+        """Notes the present settings, and returns their share of alpha."""
         self.changes += self.settings not in (b"", settings)
         self.settings = settings
-        return (
-            (1 - FIRST_SHARE) * float(self.changes**-0.5 - (self.changes + 1) ** -0.5) if self.changes else FIRST_SHARE
-        )
+        return _share_after(self.changes)
+
+    def share_of_list(self, key_id: str, digest: str) -> float:
+        """Notes a key's present list, and returns its share of the lists' half of the prior."""
+        latest, changes = self.lists.get(key_id, (digest, 0))
+        changes += latest != digest
+        self.lists[key_id] = (digest, changes)
+        return _share_after(changes)
+
+    def keep_only(self, key_ids: Container[str]) -> None:
+        self.states = {key_id: state for key_id, state in self.states.items() if key_id in key_ids}
+        self.evidence = {key_id: evidence for key_id, evidence in self.evidence.items() if key_id in key_ids}
+        self.lists = {key_id: latest for key_id, latest in self.lists.items() if key_id in key_ids}
+
+
+def _share_after(changes: int) -> float:
+    """Returns the share of what follows this many changes. Over all numbers of changes, the shares sum to 1."""
+    if not changes:
+        return FIRST_SHARE
+    return (1 - FIRST_SHARE) * float(changes**-0.5 - (changes + 1) ** -0.5)

@@ -24,3 +24,23 @@ class Result(msgspec.Struct, frozen=True, gc=False):
     match_ratio: float | None
     block_map: str
     spans: tuple[tuple[int, int], ...]
+    issuer: str | None = None
+
+
+UNREAD = Result(
+    final=False,
+    verdict="pending",
+    p_value=1.0,
+    tokens=0,
+    key_id=None,
+    scheme=None,
+    payload=None,
+    payload_confidence=None,
+    label=None,
+    blocks=0,
+    blocks_matched=0,
+    match_ratio=None,
+    block_map="",
+    spans=(),
+)
+"""The result of a stream before its first block."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from blockmark import Block, Codebook, ConfigError, Detector, Weave, bounds
 from blockmark.detector import MIN_ALPHA
-from blockmark.issued import MAX_SEARCHED_IDS
+from blockmark.id_list import MAX_SHORT_LIST
 from blockmark.schemes import Scheme
 from blockmark.schemes.codebook import MAX_PAYLOAD_BITS as CODEBOOK_BITS
 from blockmark.schemes.paper_rule import DEFAULT_SHIFTS
@@ -66,7 +66,7 @@ class Needs:
 
     @property
     def issued(self) -> range | None:
-        return range(self.ids) if self.ids <= MAX_SEARCHED_IDS else None
+        return range(self.ids) if self.ids <= MAX_SHORT_LIST else None
 
 
 class Option(NamedTuple):

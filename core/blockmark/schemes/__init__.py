@@ -3,20 +3,59 @@
 import inspect
 from typing import Any
 
+import msgspec
+
 from blockmark.errors import ConfigError
 from blockmark.schemes.block import Block
 from blockmark.schemes.codebook import Codebook
 from blockmark.schemes.weave import Weave
 
 Scheme = Block | Codebook | Weave
-SCHEMES: dict[str, type[Scheme]] = {"block": Block, "codebook": Codebook, "weave": Weave}
 
-__all__ = ["SCHEMES", "Block", "Codebook", "Scheme", "Weave", "create_scheme"]
+FORMATS: dict[tuple[str, int], type[Scheme]] = {
+    ("block", 1): Block,
+    ("codebook", 1): Codebook,
+    ("weave", 1): Weave,
+}
+"""Every scheme that a key may have, by name and format. One with no `marker` method only reads marks."""
+
+SCHEMES = {name: FORMATS[name, number] for name, number in sorted(FORMATS) if hasattr(FORMATS[name, number], "marker")}
+"""The schemes that new keys are made for: by name, the latest format that marks."""
+
+__all__ = [
+    "FORMATS",
+    "SCHEMES",
+    "Block",
+    "Codebook",
+    "Scheme",
+    "Weave",
+    "create_scheme",
+    "format_of",
+    "has_marker",
+    "vary_scheme",
+]
+
+
+def format_of(scheme: Scheme) -> int:
+    return next(number for (_, number), kind in FORMATS.items() if type(scheme) is kind)
+
+
+def has_marker(scheme: Scheme) -> bool:
+    return hasattr(scheme, "marker")
 
 
 def create_scheme(name: str, **parameters: Any) -> Scheme:
-    """Parameters that are None take the scheme's defaults."""
+    """Makes the latest format of a scheme. Parameters that are None take its defaults."""
+    return SCHEMES[name].create(**_given(name, SCHEMES[name], parameters))
+
+
+def vary_scheme(scheme: Scheme, **parameters: Any) -> Scheme:
+    """Makes a scheme of the same format and settings, but for the parameters that are not None."""
+    return scheme.create(**(msgspec.structs.asdict(scheme) | _given(scheme.name, type(scheme), parameters)))
+
+
+def _given(name: str, kind: type[Scheme], parameters: dict[str, Any]) -> dict[str, Any]:
     given = {parameter: value for parameter, value in parameters.items() if value is not None}
-    for parameter in sorted(given.keys() - inspect.signature(SCHEMES[name].create).parameters.keys()):
+    for parameter in sorted(given.keys() - inspect.signature(kind.create).parameters.keys()):
         raise ConfigError(f"the {name} scheme has no {parameter} option")
-    return SCHEMES[name].create(**given)
+    return given

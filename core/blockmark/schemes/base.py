@@ -1,12 +1,13 @@
 """What a scheme provides: a way to mark the next token, and a way to add tokens to evidence."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Literal, NamedTuple, Protocol, Self, runtime_checkable
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from blockmark.id_list import IdList
 from blockmark.schemes.paper_rule import PaperRule
 from blockmark.text.tokenizer import Tokens
 
@@ -19,6 +20,8 @@ MAX_SPANS = 100
 # Stands for the tokens before a text's first.
 NO_TOKEN = 0xFFFFFFFF
 PAYLOAD_CERTAINTY = 0.999
+# Beside an issued list, this much of the prior is spread over all payloads, and the rest over the listed ones.
+BLIND_SHARE = 0.5
 
 
 class Window(NamedTuple):
@@ -27,10 +30,13 @@ class Window(NamedTuple):
     tokens: Tokens
     first: int
     locate: Callable[[int], int]
-    """The character at which a token of the window starts, or at which the last one ends.
+    """Gives the place at which a token of the window starts, or at which the last one ends."""
+    sent_as: Literal["text", "tokens"]
+    """Places count characters in a text, and tokens otherwise. Only a text's tokens are sure to be spelled as usual."""
 
-    It is `int` for a text that was sent as token ids.
-    """
+    @classmethod
+    def of_tokens(cls, tokens: Tokens, first: int = 0) -> Self:
+        return cls(tokens, first, int, "tokens")
 
 
 class Reading(msgspec.Struct, frozen=True, array_like=True):
@@ -44,7 +50,7 @@ class Reading(msgspec.Struct, frozen=True, array_like=True):
     block_map: str = ""
     spans: tuple[Span, ...] = ()
     payload: str | None = None
-    """In decimal, since msgpack has no whole numbers beyond 64 bits."""
+    """The payload, whether or not it was issued. It is in decimal, since msgpack's numbers end at 64 bits."""
     payload_confidence: float | None = None
 
 
@@ -53,9 +59,11 @@ class Question(NamedTuple):
 
     threshold: float
     """The evidence at which this key alone flags a text."""
-    issued: tuple[int, ...] | None = None
-    """In order. Some may be beyond this key's range."""
+    issued: IdList | None = None
+    """The payloads that were issued, of which at least one is within this key's range. None asks blind."""
     paper: PaperRule | None = None
+    list_lost: bool = False
+    """Whether the text began under a list that is no longer known, and so has only the blind half of the prior."""
 
 
 class Scorer(Protocol):
@@ -64,10 +72,10 @@ class Scorer(Protocol):
     """The fewest tokens that can reach the threshold."""
 
     def read_whole(self, windows: Sequence[Window]) -> list[Reading]:
-        """For each text, what the last reading of `read` would be."""
+        """Returns, for each text, what the last reading of `read` would be."""
 
     def read(self, state: bytes, window: Window, *, final: bool) -> tuple[list[Reading], bytes, int]:
-        """One reading for each newly completed block, and a last one if `final`.
+        """Returns one reading for each newly completed block, and a last one if `final`.
 
         Also returns the new state, which starts empty, and the first token that the next window must hold.
         """
@@ -77,8 +85,14 @@ class Scorer(Protocol):
 class PoolingScorer(Protocol):
     """A scorer whose evidence adds up over separate posts."""
 
-    def pool(self, state: bytes, post: Tokens) -> tuple[Reading, bytes]:
-        """The reading over this post and the earlier ones, and the new state, which starts empty."""
+    def pool(self, state: bytes, post: Tokens, list_share: float) -> tuple[Reading, bytes]:
+        """Returns the reading over this post and the earlier ones, and the new state, which starts empty.
+
+        A pool may meet many issued lists, so the present one gets only `list_share` of the lists' half of the prior.
+        """
+
+    def pooled(self, state: bytes) -> Reading:
+        """Returns the reading that `pool` returned with this state."""
 
 
 @runtime_checkable

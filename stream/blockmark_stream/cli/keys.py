@@ -2,22 +2,32 @@
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
-from blockmark import Detector, Key, Keyring
+from blockmark import ConfigError, Detector, Key, Keyring
 from blockmark.codes import DEFAULT_CODE
-from blockmark.keys import Status
-from blockmark.schemes import SCHEMES, block, codebook, create_scheme
+from blockmark.key import Status, check_issuer
+from blockmark.key_file import Entry, redact
+from blockmark.schemes import SCHEMES, Scheme, block, codebook, create_scheme, has_marker, vary_scheme
+from blockmark.text.tokenizer import load_tokenizer
 from blockmark_stream.cli import options
 from blockmark_stream.cli.options import option
 from blockmark_stream.cli.output import printable, write_lines
+
+DEFAULT_SCHEME = "block"
 
 
 @click.command()
 @options.keys
 @option("--tokenizer", required=True, help="The hub name or folder of the tokenizer of the model to mark.")
-@option("--scheme", type=click.Choice(list(SCHEMES)), default="block", help="The README compares them.")
+@option("--issuer", help="Whose ids the key carries. By default, the issuer of the keys that it follows.")
+@option(
+    "--scheme",
+    type=click.Choice(list(SCHEMES)),
+    help=f"By default, the scheme and settings of the newest key for this tokenizer, or else {DEFAULT_SCHEME}.",
+)
 @option(
     "--delta",
     type=float,
@@ -31,7 +41,8 @@ from blockmark_stream.cli.output import printable, write_lines
 def keygen(
     keys_path: Path,
     tokenizer: str,
-    scheme: str,
+    issuer: str | None,
+    scheme: str | None,
     delta: float | None,
     hard: bool,
     code: str | None,
@@ -39,13 +50,19 @@ def keygen(
     staged: bool,
 ) -> None:
     """Add a key to a keyring, creating the file if needed."""
-    parameters = create_scheme(scheme, delta=delta, hard=hard or None, code=code, payload_bits=payload_bits)
-    key = Key.generate(tokenizer, parameters, staged=staged)
-    detector = Detector(Keyring([key]))
+    fingerprint = load_tokenizer(tokenizer).ref.fingerprint
+    # A delta without --hard asks for a bias, even after a hard key.
+    forbids = True if hard else None if delta is None else False
+    settings = {"delta": delta, "hard": forbids, "code": code, "payload_bits": payload_bits}
     with Keyring.edit(keys_path, create=True) as keyring:
-        keyring.add(key)
-    count = key.scheme.payload_count
-    click.echo(f"Added {key.status} key {key.id} ({scheme}, {parameters.describe()}) to {printable(str(keys_path))}.")
+        issuer = _only_issuer(keyring, fingerprint) if issuer is None else check_issuer(issuer)
+        parameters = create_scheme(scheme, **settings) if scheme else _inherit(keyring, fingerprint, issuer, settings)
+        key = keyring.add(Key.generate(tokenizer, parameters, staged=staged, issuer=issuer))
+    detector, count = Detector(Keyring([key])), parameters.payload_count
+    click.echo(
+        f"Added {key.status} key {key.id} ({parameters.name}, {parameters.describe()}) "
+        f"of issuer {key.issuer} to {printable(str(keys_path))}."
+    )
     click.echo(f"It holds {count} ids, 0 to {count - 1}.")
     click.echo(
         f"The shortest text that it can detect has {detector.shortest} tokens, "
@@ -56,9 +73,31 @@ def keygen(
         click.echo(f"Warning: {parameters.warning}", err=True)
 
 
+def _only_issuer(keyring: Keyring, fingerprint: str) -> str:
+    """Returns the issuer whose key a new one for this tokenizer would follow, or "" in an empty keyring."""
+    related = [key for key in keyring.keys if key.tokenizer.fingerprint == fingerprint] or keyring.keys
+    issuers = {key.issuer for key in related if key.status != "revoked"} or {key.issuer for key in related}
+    if len(issuers) > 1:
+        raise ConfigError(f"the keys have several issuers ({', '.join(sorted(issuers))}); name one with --issuer")
+    return issuers.pop() if issuers else ""
+
+
+def _inherit(keyring: Keyring, fingerprint: str, issuer: str, settings: dict[str, Any]) -> Scheme:
+    """Returns the scheme of the issuer's newest key for this tokenizer, with the settings that were given."""
+    for entry in reversed(keyring.entries):
+        if issuer not in ("", entry.issuer):
+            continue
+        if not isinstance(entry, Key):
+            if entry.status != "revoked":
+                raise ConfigError(f"cannot take the settings of key {redact(entry.id)}: {entry.reason}; give --scheme")
+        elif entry.tokenizer.fingerprint == fingerprint and has_marker(entry.scheme):
+            return vary_scheme(entry.scheme, **settings)
+    return create_scheme(DEFAULT_SCHEME, **settings)
+
+
 @click.group()
 def keys() -> None:
-    """List, activate, retire and revoke keys."""
+    """List, activate, retire and revoke keys, and name their issuer."""
 
 
 @keys.command("list")
@@ -66,20 +105,8 @@ def keys() -> None:
 def list_keys(keys_path: Path) -> None:
     """Show the keys, without their secrets."""
     keyring = Keyring.load(keys_path)
-    marking = {key.tokenizer.fingerprint: key.id for key in keyring.keys if key.status == "active"}
-    rows = [
-        {
-            "id": key.id,
-            "status": key.status,
-            "marks": key.id in marking.values(),
-            "scheme": key.scheme.name,
-            "parameters": key.scheme.describe(),
-            "ids": key.scheme.payload_count,
-            "tokenizer": key.tokenizer.name,
-            "created": key.created.date().isoformat(),
-        }
-        for key in keyring.keys
-    ]
+    marking = {key.tokenizer.fingerprint: key.id for key in keyring.keys if key.can_mark}
+    rows = [_row(entry, marks=entry.id in marking.values()) for entry in keyring.entries]
     if not sys.stdout.isatty():
         write_lines(rows)
         return
@@ -93,6 +120,37 @@ def list_keys(keys_path: Path) -> None:
     Console().print(table)
 
 
+def _row(entry: Entry, *, marks: bool) -> dict[str, object]:
+    if not isinstance(entry, Key):
+        known = {"id": redact(entry.id), "issuer": redact(entry.issuer), "status": redact(entry.status), "marks": False}
+        left_out = {"scheme": "unknown", "parameters": f"left out: {entry.reason}"}
+        return {**known, **left_out, "ids": None, "tokenizer": None, "created": None}
+    return {
+        "id": entry.id,
+        "issuer": entry.issuer,
+        "status": entry.status,
+        "marks": marks,
+        "scheme": entry.scheme.name,
+        "parameters": entry.scheme.describe(),
+        "ids": entry.scheme.payload_count,
+        "tokenizer": entry.tokenizer.name,
+        "created": entry.created.date().isoformat(),
+    }
+
+
+@keys.command()
+@options.keys
+@option("--issuer", required=True, help="The name to give.")
+@click.argument("key_ids", nargs=-1, required=True)
+def assign(keys_path: Path, issuer: str, key_ids: tuple[str, ...]) -> None:
+    """Name the issuer of existing keys. Keys of one issuer share a list of ids and labels."""
+    with Keyring.edit(keys_path) as keyring:
+        for key_id in key_ids:
+            keyring.set_issuer(key_id, issuer)
+    for key_id in key_ids:
+        click.echo(f"Key {key_id} belongs to issuer {issuer}.")
+
+
 def _add_status_command(name: str, status: Status, summary: str) -> None:
     @keys.command(name, help=summary)
     @options.keys
@@ -101,7 +159,7 @@ def _add_status_command(name: str, status: Status, summary: str) -> None:
         with Keyring.edit(keys_path) as keyring:
             keyring.set_status(key_id, status)
         click.echo(f"Key {key_id} is {status}.")
-        active = [key for key in keyring.keys if key.status == "active"]
+        active = [key for key in keyring.keys if key.can_mark]
         click.echo(f"The newest active key is {active[-1].id}." if active else "No key is active, so none marks.")
 
 

@@ -29,13 +29,13 @@ class Block(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag="block"
         *,
         delta: float = DEFAULT_DELTA,
         hard: bool = False,
-        code: str = DEFAULT_CODE,
+        code: str | Code = DEFAULT_CODE,
         payload_bits: int | None = None,
     ) -> Self:
         check_delta(delta)
-        built = build_code(code)
+        built = build_code(code) if isinstance(code, str) else code
         if payload_bits not in (None, built.message_bits):
-            raise ConfigError(f"code {code} carries {built.message_bits} payload bits, not {payload_bits}")
+            raise ConfigError(f"code {built.name} carries {built.message_bits} payload bits, not {payload_bits}")
         return cls(float(delta), hard, built)
 
     @property
@@ -83,6 +83,8 @@ class Block(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag="block"
         schedule = self.schedule(secret, tokenizer)
         if question.paper:
             return PaperScorer(schedule, question.paper, question.issued)
+        if question.issued is not None and not question.issued.is_short:
+            question = question._replace(issued=None)
         decodes = question.issued is None and self.code.message_bits > ENUMERATED_BITS
         return LatticeScorer(schedule, question, CodewordFinder(schedule) if decodes else None)
 

@@ -7,18 +7,19 @@ import numpy as np
 
 from blockmark import bounds
 from blockmark.errors import ConfigError
+from blockmark.id_list import IdList
 from blockmark.schemes.base import BLOCK_MAP_LENGTH, NO_TOKEN, Reading, Window, add_span
 from blockmark.schemes.block.schedule import BlockSchedule
 from blockmark.schemes.paper_rule import PaperRule
 
 
 class PaperScorer:
-    def __init__(self, schedule: BlockSchedule, rule: PaperRule, issued: Sequence[int] | None) -> None:
-        if issued is None or len(issued) != 1 or issued[0] >= schedule.payload_count:
+    def __init__(self, schedule: BlockSchedule, rule: PaperRule, issued: IdList | None) -> None:
+        if issued is None or len(issued) != 1:
             raise ConfigError("the paper's rule needs to know the payload; give exactly one with --payload")
         self.block_length = self.shortest = length = schedule.block_length
         self._schedule = schedule
-        self._designated = schedule.wanted(issued).reshape(-1, length)
+        self._designated = schedule.wanted(list(issued)).reshape(-1, length)
         shifts = min(rule.shift_range(length), length // 2)
         self._rotations = (np.arange(length) + np.arange(-shifts, shifts + 1)[:, None]) % length
         self._chance = bounds.designated_chance(length, schedule.radius, schedule.alphabet, shifts)

@@ -73,4 +73,6 @@ class Codebook(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag="cod
         if question.paper:
             raise ConfigError("the paper's rule is for block keys, and this keyring has a codebook key")
         words = self.schedule(secret, tokenizer)
-        return NearestScorer(words, tokenizer, question) if question.issued is None else LatticeScorer(words, question)
+        if question.issued is not None and question.issued.is_short:
+            return LatticeScorer(words, question)
+        return NearestScorer(words, tokenizer, question)

@@ -37,12 +37,12 @@ class NearestScorer:
         self.shortest = shortest if shortest <= WORD_BITS else 1 << 62
 
     def opening_bits(self, window: Window) -> Symbols:
-        """Those of the first tokens, as the generator counted them.
+        """Returns the bits of the first tokens, as the generator counted them.
 
         A model's own token ids may spell a word unusually, and here one extra token would shift all the rest.
         """
         tokenizer, tokens = self._reader.tokenizer, window.tokens[:WORD_BITS]
-        if window.locate is int and len(tokens):
+        if window.sent_as == "tokens" and len(tokens):
             tokens = self._reader.read_whole([tokenizer.reference.decode(tokens.tolist())])[0][:WORD_BITS]
         return self._words.bits(tokens)
 

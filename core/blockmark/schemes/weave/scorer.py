@@ -73,16 +73,15 @@ class WeaveScorer:
         self._cipher, self._sizes, self._kinds = pattern.cipher, pattern.sizes, token_kinds(tokenizer)
         self._threshold, self._enough = question.threshold, min(SUPPORTED, question.threshold / 2)
         ids = int(self._sizes[:-1].prod())
-        issued = [payload for payload in question.issued or () if payload < ids]
+        issued = question.issued.below(ids).tolist() if question.issued and question.issued.is_short else []
         self._searched = pattern.symbols_of(issued) if issued else np.empty((0, 0), np.uint8)
-        self._none_issued = question.issued is not None and not issued
         self._payload_of = functools.lru_cache(1 << 16)(
             lambda symbols: pattern.payload_of(symbols.to_bytes(len(self._sizes) - 1, "little"))
         )
         needed = question.threshold * (len(issued) or ids) / FIRST_BLOCK_PRIOR
-        self.shortest = 1 << 62 if self._none_issued else math.ceil(math.log(needed, WEIGHTS.sum(axis=1).max()))
-        self.read_whole([Window(np.zeros(1, np.uint32), 0, int)] * 2)  # loads the kernels
-        self.pool(b"", np.zeros(1, np.uint32))
+        self.shortest = math.ceil(math.log(needed, WEIGHTS.sum(axis=1).max()))
+        self.read_whole([Window.of_tokens(np.zeros(1, np.uint32))] * 2)  # loads the kernels
+        self.pool(b"", np.zeros(1, np.uint32), 1.0)
 
     def read_whole(self, windows: Sequence[Window]) -> list[Reading]:
         readings = []
@@ -117,15 +116,21 @@ class WeaveScorer:
         # The last block is looked at again if the text ends with it.
         return readings, msgspec.msgpack.encode(known), _first_needed(known.blocks - 1)
 
-    def pool(self, state: bytes, post: Tokens) -> tuple[Reading, bytes]:
+    def pool(self, state: bytes, post: Tokens, list_share: float) -> tuple[Reading, bytes]:
         pool = msgspec.msgpack.decode(state, type=_Pool) if state else _Pool()
         joined = pool.recent + np.append(post, NO_TOKEN).astype("<u4").tobytes()
         reading = self._read(
-            pool.state, Window(np.frombuffer(joined, "<u4"), pool.first, int), final=True, each_block=False
+            pool.state, Window.of_tokens(np.frombuffer(joined, "<u4"), pool.first), final=True, each_block=False
         )[0]
         first = _first_needed(pool.state.blocks - 1)
         pool.first, pool.recent, pool.tokens = first, joined[4 * (first - pool.first) :], pool.tokens + len(post)
         return msgspec.structs.replace(reading, tokens=pool.tokens), msgspec.msgpack.encode(pool)
+
+    def pooled(self, state: bytes) -> Reading:
+        pool = msgspec.msgpack.decode(state, type=_Pool)
+        window = Window.of_tokens(np.frombuffer(pool.recent, "<u4"), pool.first)
+        reading = self._reading(pool.state, window, pool.first + len(window.tokens), ())
+        return msgspec.structs.replace(reading, tokens=pool.tokens)
 
     def _read(self, state: _State, window: Window, *, final: bool, each_block: bool) -> list[Reading]:
         total = window.first + len(window.tokens)
@@ -181,7 +186,7 @@ class WeaveScorer:
             spans = add_span(spans, window.locate(start), window.locate(end))
         shown = min(state.blocks, BLOCK_MAP_LENGTH)
         block_map = f"{state.recent:0{shown}b}" if shown else ""
-        if state.two_ids or not state.confidence or self._none_issued:
+        if state.two_ids or not state.confidence:
             return Reading(tokens, evidence, state.blocks, state.matched, block_map, spans)
         payload, confidence = str(self._payload_of(state.symbols)), math.floor(min(state.confidence, 1) * 1e6) / 1e6
         return Reading(tokens, evidence, state.blocks, state.matched, block_map, spans, payload, confidence)

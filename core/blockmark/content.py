@@ -1,0 +1,33 @@
+"""What a detector accepts as a text: a string, or a flat list of token ids."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from blockmark.errors import InputError
+from blockmark.text.tokenizer import Tokens
+
+# In characters or tokens. The longest novels have under 10 million characters.
+MAX_CONTENT = 1 << 24
+
+Content = str | Sequence[int] | Tokens
+
+
+def check_content(content: Content, vocabulary: int) -> str | Tokens:
+    """Returns a string as it is and token ids as an array, or raises InputError. Ids must be below `vocabulary`."""
+    if isinstance(content, bytes | bytearray) or not hasattr(content, "__len__"):
+        raise InputError("bad_content", f"expected a string or token ids, not {type(content).__name__}")
+    if len(content) > MAX_CONTENT:
+        raise InputError("too_large", f"{len(content)} characters or tokens exceed the limit of {MAX_CONTENT}")
+    if isinstance(content, str):
+        return content
+    try:
+        tokens = np.asarray(content)
+    except ValueError:  # ragged
+        tokens = np.array(None)
+    whole = tokens.ndim == 1 and (tokens.dtype.kind in "iu" or not tokens.size)
+    # As unsigned numbers, negative ids are too large as well.
+    unsigned = tokens.astype(np.uint64) if whole and tokens.dtype.kind != "u" else tokens
+    if not whole or (len(tokens) and unsigned[unsigned.argmax()] >= vocabulary):
+        raise InputError("bad_tokens", f"tokens must be a flat list of ids from 0 to {vocabulary - 1}")
+    return tokens.astype(np.uint32)
