@@ -9,7 +9,10 @@ import numpy as np
 
 from benchmarks import corpus
 from blockmark import Detector
-from blockmark.schemes.base import Question, Window
+from blockmark.issued import IdList
+from blockmark.schemes.base import Window
+from blockmark.schemes.lattice.scorer import LatticeScorer
+from blockmark.schemes.lattice.search import listed_payloads
 from blockmark.text.reader import reader_for
 from blockmark.text.tokenizer import load_tokenizer
 from blockmark_eval.edits import MIXED, common_words, crop, edit
@@ -58,7 +61,7 @@ def evidence(key, payload, texts):
     """Ours, with the id known. A p-value stops at 1, and so could not be loosened to the paper's false-alarm rate."""
     own, tokenizer = corpus.keyring(key).keys[0], load_tokenizer(corpus.MODEL)
     tokens, bounds = reader_for(tokenizer).read_whole(texts)
-    scorer = own.scheme.scorer(own.secret, tokenizer, Question(1e6, (payload,)))
+    scorer = LatticeScorer(own.scheme.schedule(own.secret, tokenizer), 1e6, listed_payloads(64, IdList([payload])))
     return [
         reading.evidence for reading in scorer.read_whole([Window.of_tokens(r) for r in np.split(tokens, bounds[1:-1])])
     ]

@@ -18,7 +18,7 @@ def key_and_schedule(code="bch:31,6"):
 
 
 def slow_totals(schedule, tokens, channel, payloads):
-    prior, size, places = Lattice(schedule, 64), schedule.block_length, np.arange(schedule.length)
+    prior, size, places = Lattice(schedule, (64, 64)), schedule.block_length, np.arange(schedule.length)
     cells = np.tile(prior._first.astype(float) / UNIT, (len(payloads), 1))
     wanted, skips = schedule.wanted(payloads), places - places[:, None]
     skipping = np.where(skips >= 0, channel.deletion ** np.abs(skips).astype(float), 0)
@@ -42,7 +42,7 @@ def slow_totals(schedule, tokens, channel, payloads):
 
 def fast_totals(schedule, tokens, carry=False):
     masks = lane_masks(schedule.wanted(range(64)), schedule.alphabet)
-    return Lattice(schedule, 64).run(schedule.sides(np.array(tokens, np.uint32), 0), masks, None, carry=carry)
+    return Lattice(schedule, (64, 64)).run(schedule.sides(np.array(tokens, np.uint32), 0), masks, None, carry=carry)
 
 
 @pytest.mark.parametrize(

@@ -49,22 +49,33 @@ class Permutation:
     def __init__(self, secret: bytes, purpose: str, bits: int) -> None:
         self._cipher = BlockCipher(secret, purpose)
         self._low_bits = bits // 2
-        self._masks = ((1 << self._low_bits) - 1, (1 << bits - self._low_bits) - 1)
+        self._masks = ((1 << self._low_bits) - 1, (1 << (bits - self._low_bits)) - 1)
 
     def forward(self, numbers: Sequence[int], variant: int = 0) -> list[int]:
-        """Each variant is an unrelated shuffle. `backward` undoes variant 0."""
+        """Shuffles each number. Each variant is an unrelated shuffle, and `backward` undoes variant 0."""
         return self._run(numbers, range(variant * self._ROUNDS, (variant + 1) * self._ROUNDS))
 
     def backward(self, numbers: Sequence[int]) -> list[int]:
         return self._run(numbers, range(self._ROUNDS)[::-1])
 
+    def forward_array(self, numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
+        """Does what `forward` does, for up to 64 bits, with no Python object for each number."""
+        halves = np.array([numbers & np.uint64(self._masks[0]), numbers >> np.uint64(self._low_bits)])
+        low, high = self._mix(halves, range(self._ROUNDS))
+        shuffled: NDArray[np.uint64] = (high << np.uint64(self._low_bits)) | low
+        return shuffled
+
     def _run(self, numbers: Sequence[int], rounds: range) -> list[int]:
         if not numbers:
             return []
         halves = np.array([[n & self._masks[0] for n in numbers], [n >> self._low_bits for n in numbers]], np.uint64)
-        inputs = np.empty((len(numbers), 2), "<u8")
+        return [(high << self._low_bits) | low for low, high in zip(*self._mix(halves, rounds).tolist(), strict=True)]
+
+    def _mix(self, halves: NDArray[np.uint64], rounds: range) -> NDArray[np.uint64]:
+        """Applies the rounds in place to the low and high halves, of shape (2, n)."""
+        inputs = np.empty((halves.shape[1], 2), "<u8")
         for turn in rounds:
             read, changed = turn % 2, 1 - turn % 2
             inputs[:, 0], inputs[:, 1] = halves[read], turn
             halves[changed] ^= np.frombuffer(self._cipher.encrypt(inputs), "<u8")[::2] & self._masks[changed]
-        return [high << self._low_bits | low for low, high in zip(*halves.tolist(), strict=True)]
+        return halves

@@ -78,19 +78,23 @@ class Block(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag="block"
         # Importing Numba takes half a second, which key management and generation need not pay.
         from blockmark.schemes.block.finder import CodewordFinder
         from blockmark.schemes.block.paper import PaperScorer
+        from blockmark.schemes.lattice.halves import HalvesScorer
         from blockmark.schemes.lattice.scorer import LatticeScorer
+        from blockmark.schemes.lattice.search import every_payload, found_payloads
 
         schedule = self.schedule(secret, tokenizer)
         if question.paper:
             return PaperScorer(schedule, question.paper, question.issued)
-        if question.issued is not None and not question.issued.is_short:
-            question = question._replace(issued=None)
-        decodes = question.issued is None and self.code.message_bits > ENUMERATED_BITS
-        return LatticeScorer(schedule, question, CodewordFinder(schedule) if decodes else None)
+        if self.code.message_bits <= ENUMERATED_BITS:
+            return LatticeScorer(schedule, question.threshold, every_payload(self.payload_count, question))
+        finder = CodewordFinder(schedule)
+        if question.issued is None and not question.list_lost:
+            return LatticeScorer(schedule, question.threshold, found_payloads(self.payload_count, finder))
+        return HalvesScorer(schedule, question, finder)
 
 
 def _works(code: Code, delta: float) -> bool:
-    """Whether a typical unedited text of one schedule's length gives up its id blind, at alpha 1e-6."""
+    """Tells whether a typical unedited text of one schedule's length gives up its id blind, at alpha 1e-6."""
     error, blocks = typical_error(delta, code.alphabet), MAX_POSITIONS // code.length
     evidence = blocks * code.length * bounds.divergence(1 - error, 1 / code.alphabet)
     if evidence < 1.2 * math.log(1e6 * 2**code.message_bits):

@@ -69,10 +69,11 @@ class Codebook(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag="cod
     def scorer(self, secret: bytes, tokenizer: Tokenizer, question: Question) -> Scorer:
         from blockmark.schemes.codebook.nearest import NearestScorer
         from blockmark.schemes.lattice.scorer import LatticeScorer
+        from blockmark.schemes.lattice.search import listed_payloads
 
         if question.paper:
             raise ConfigError("the paper's rule is for block keys, and this keyring has a codebook key")
         words = self.schedule(secret, tokenizer)
         if question.issued is not None and question.issued.is_short:
-            return LatticeScorer(words, question)
+            return LatticeScorer(words, question.threshold, listed_payloads(self.payload_count, question.issued))
         return NearestScorer(words, tokenizer, question)

@@ -10,6 +10,7 @@ from blockmark.schemes.base import BLOCK_MAP_LENGTH, NO_TOKEN, PAYLOAD_CERTAINTY
 from blockmark.schemes.codebook.search import nearest
 from blockmark.schemes.codebook.words import WORD_BITS, Words, chances_within
 from blockmark.schemes.lattice import Symbols
+from blockmark.schemes.lattice.scorer import State as LatticeState
 from blockmark.text.reader import reader_for
 from blockmark.text.tokenizer import Tokenizer
 
@@ -25,6 +26,15 @@ class _State(msgspec.Struct, array_like=True):
     """That of the word which later blocks are compared with."""
     shift: int = 0
     """How far the mark's positions are ahead of the tokens."""
+
+
+def _decode(state: bytes) -> _State:
+    try:
+        return msgspec.msgpack.decode(state, type=_State)
+    except msgspec.ValidationError:
+        # The stream began on the lattice, under a list that is of no use now. Its first tokens may be gone.
+        blocks = msgspec.msgpack.decode(state, type=LatticeState).reported
+        return _State(Reading(tokens=blocks * BLOCK, blocks=blocks), looked=blocks * BLOCK >= WORD_BITS)
 
 
 class NearestScorer:
@@ -52,7 +62,7 @@ class NearestScorer:
         return [self._follow(state, window, final=True)[-1] for state, window in zip(states, windows, strict=True)]
 
     def read(self, state: bytes, window: Window, *, final: bool) -> tuple[list[Reading], bytes, int]:
-        known = msgspec.msgpack.decode(state, type=_State) if state else _State()
+        known = _decode(state) if state else _State()
         total, readings = window.first + len(window.tokens), []
         if not known.looked:
             waited = range(known.reading.blocks + 1, min(total, WORD_BITS - 1) // BLOCK + 1)

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numba import types
-from numba.extending import intrinsic
 
 from blockmark.compiled import kernel
+from blockmark.compiled.internals import popcount
 from blockmark.schemes.codebook.words import WORD_BITS, Words
 from blockmark.schemes.lattice import Symbols
 
@@ -16,7 +15,7 @@ _TILE = 1024
 
 
 def nearest(words: Words, texts: Sequence[Symbols]) -> list[tuple[int, int]]:
-    """For each text's bits, at most WORD_BITS of them: the payload whose word is nearest, and the distance."""
+    """Returns the payload whose word is nearest to each text's bits, at most WORD_BITS of them, and the distance."""
     if not texts:
         return []
     bits = np.zeros((len(texts), 2, WORD_BITS), np.uint8)
@@ -27,11 +26,6 @@ def nearest(words: Words, texts: Sequence[Symbols]) -> list[tuple[int, int]]:
     for number, chunk in enumerate(words.table()):
         _scan(chunk, number * len(chunk), queries, best)
     return list(map(tuple, best.tolist()))
-
-
-@intrinsic
-def _popcount(_typing: Any, _word: Any) -> Any:
-    return types.int64(types.uint64), lambda _context, builder, _signature, arguments: builder.ctpop(arguments[0])
 
 
 @kernel
@@ -48,10 +42,10 @@ def _scan(chunk: Any, first: int, queries: Any, best: Any) -> None:
             least = WORD_BITS
             for index in range(size):
                 least = min(
-                    least, _popcount((lows[index] ^ low) & low_mask) + _popcount((highs[index] ^ high) & high_mask)
+                    least, popcount((lows[index] ^ low) & low_mask) + popcount((highs[index] ^ high) & high_mask)
                 )
             # Finding its place only now keeps the loop above free of branches.
             for index in range(size if least < best[text, 1] else 0):
-                if _popcount((lows[index] ^ low) & low_mask) + _popcount((highs[index] ^ high) & high_mask) == least:
+                if popcount((lows[index] ^ low) & low_mask) + popcount((highs[index] ^ high) & high_mask) == least:
                     best[text, 0], best[text, 1] = first + start + index, least
                     break

@@ -28,7 +28,7 @@ _WRAP = 3
 
 
 def scores_for(schedule: Schedule) -> tuple[int, ...]:
-    """Those of a hit and a miss."""
+    """Returns the scores of a token that gives the wanted symbol, and of one that does not."""
     return tuple(round(16 * math.log(factor)) for factor in GENERAL.hit_and_miss(schedule))
 
 
@@ -110,7 +110,7 @@ def _trace(score: Any, outside: Any, entry: Any, gain: Any, hit: int, end_bonus:
 
 @kernel
 def odds_of_any_word(sides: Any, wanted: Any, positions: Any, word_length: int, alphabet: int, radius: int) -> float:
-    """In nats: how much better another payload's word explains the aligned tokens than this payload's does.
+    """Returns, in nats, how much better another payload's word explains the aligned tokens than this payload's does.
 
     A wrong payload whose word is near the true one is off target at the same places in every block.
     This is the mean over all words that are far enough from this one to be codewords.

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from blockmark.compiled import inline, kernel
-from blockmark.schemes.lattice.lanes import WIDTH, choose, load, minimum, multiply_add, splat, store
+from blockmark.compiled.internals import WIDTH, choose, load, minimum, multiply_add, splat, store
 
 # Tokens per pass over the cells. Their four recurrences run side by side in registers.
 STRIDE = 4

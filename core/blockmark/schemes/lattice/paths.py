@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from blockmark.compiled import kernel
+from blockmark.compiled.internals import WIDEST, WIDTH
 from blockmark.schemes.lattice import Schedule, Symbols
 from blockmark.schemes.lattice.forward import STRIDE, UNIT, forward, lane_factors
-from blockmark.schemes.lattice.lanes import WIDEST, WIDTH
 
 
 class Channel(NamedTuple):
@@ -57,13 +57,13 @@ _NO_CELLS: Cells = np.empty((2, 0), np.float32)
 
 
 def _factors(channels: tuple[Channel, ...], schedule: Schedule) -> NDArray[np.float32]:
-    """The `factors` of `forward` for each WIDTH channels."""
+    """Returns the `factors` of `forward` for each WIDTH channels."""
     rates = np.array([(*c.hit_and_miss(schedule), c.insertion, c.deletion) for c in channels])
     return np.array([lane_factors(*some.T) for some in rates.reshape(-1, WIDTH, 4)], order="C")
 
 
 def lane_masks(wanted: Symbols, alphabet: int) -> NDArray[np.uint16]:
-    """From (payloads, positions) to the `wanted` of `forward`. Lanes that are left over never hit."""
+    """Turns (payloads, positions) into the `wanted` of `forward`. Lanes that are left over never hit."""
     padded = np.full((max(-(-len(wanted) // WIDEST), 1) * WIDEST, wanted.shape[1]), alphabet, np.uint8)
     padded[: len(wanted)] = wanted
     lanes = padded.reshape(-1, WIDTH, wanted.shape[1]).transpose(0, 2, 1)
@@ -72,11 +72,12 @@ def lane_masks(wanted: Symbols, alphabet: int) -> NDArray[np.uint16]:
 
 
 class Lattice:
-    def __init__(self, schedule: Schedule, payloads: int) -> None:
-        """`payloads` share the prior."""
+    def __init__(self, schedule: Schedule, sharing: tuple[int, int]) -> None:
+        """`sharing` is the fewest and the most payloads that a total may be divided among."""
         length, self._block = schedule.length, schedule.block_length
         self._general, self._special = _factors((GENERAL,) * WIDTH, schedule)[0], _factors(SPECIAL, schedule)
-        self._bounds = (PROMISING * max(payloads / 64, 1) ** 0.5, DECISIVE * max(payloads / 64, 1))
+        fewest, most = sharing
+        self._bounds = (PROMISING * max(fewest / 64, 1) ** 0.5, DECISIVE * max(most / 64, 1))
         first = np.full(length, FIRST_TOKEN_ANYWHERE / length)
         first[0] += FIRST_TOKEN_AT_START
         # Later paths start after each pass. Each is charged for the mean number of passes that it is

@@ -5,6 +5,7 @@ few cells that were carried into it, so a stream needs no working array between 
 """
 
 import bisect
+import functools
 import math
 import re
 from collections.abc import Sequence
@@ -15,20 +16,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from blockmark.compiled import kernel
+from blockmark.compiled.internals import WIDTH
 from blockmark.schemes.base import (
+    BLIND_SHARE,
     BLOCK_MAP_LENGTH,
     NO_TOKEN,
     PAYLOAD_CERTAINTY,
-    Question,
     Reading,
     Span,
     Window,
     add_span,
 )
-from blockmark.schemes.lattice import Finder, Schedule, Symbols
+from blockmark.schemes.lattice import Schedule, Symbols
 from blockmark.schemes.lattice.alignment import ON_TARGET, align, odds_of_any_word, scores_for
-from blockmark.schemes.lattice.lanes import WIDTH
 from blockmark.schemes.lattice.paths import Cells, Lattice, lane_masks
+from blockmark.schemes.lattice.search import Search
 
 Vector = NDArray[np.float64]
 
@@ -37,8 +39,8 @@ LAST_TOKEN_WEIGHT = 0.7
 SUPPORTED = 100.0
 # A mark is often recognised a few blocks after it starts, so this many stay open to revision.
 OPEN_BLOCKS = 3
-# With this few payloads all are followed, issued or not, so that an unlisted one is seen for what it is.
-FEW_PAYLOADS = 256
+# In format 1, a list had the whole prior and the first lanes.
+STATE_FORMAT = 2
 # The payloads whose evidence is kept apart from one segment to the next.
 _REMEMBERED = 8
 # Two words are alike if they agree at this share of their places beyond chance.
@@ -48,7 +50,7 @@ _MARKED_RUN = re.compile(rb"[^\0]+")
 
 
 def look_weights(first: int, count: int) -> Vector:
-    """Weights of the looks after blocks `first`, `first` + 1, ... With the last token's they sum to 1."""
+    """Returns the weights of the looks after `count` blocks from `first` on. All looks' sum to 1."""
     remaining = (1 - LAST_TOKEN_WEIGHT) * np.sqrt(4 / np.arange(first + 4, first + count + 5))
     return remaining[:-1] - remaining[1:]
 
@@ -66,7 +68,7 @@ def _add_up(before: Any, totals: Any, weights: Any, blocks: int) -> Any:
 
 @kernel
 def _candidates(support: Any, totals: Any, prior: Any) -> Any:
-    """The leading payload, then any other that this segment's totals support."""
+    """Returns the leading payload, then any other that this segment's totals support."""
     leader = int(np.argmax(support * prior))
     found = [leader]
     for payload in range(len(prior)):
@@ -75,7 +77,7 @@ def _candidates(support: Any, totals: Any, prior: Any) -> Any:
     return found
 
 
-class _State(msgspec.Struct, array_like=True):
+class State(msgspec.Struct, array_like=True):
     """What is known at the start of a segment."""
 
     start: int = 0
@@ -91,6 +93,9 @@ class _State(msgspec.Struct, array_like=True):
     block_map: str = ""
     spans: tuple[Span, ...] = ()
     span_open: bool = False
+    format: int = 1
+    listed: "State | None" = None
+    """The state of the list's half of the prior, where that has lanes of its own."""
 
     def carried(self) -> Cells | None:
         return np.frombuffer(self.cells, "<f4").reshape(2, -1).copy() if self.start else None
@@ -99,7 +104,7 @@ class _State(msgspec.Struct, array_like=True):
 class _Followed:
     """Payloads, one in each lane."""
 
-    def __init__(self, schedule: Schedule, payloads: Sequence[int], priors: Sequence[float]) -> None:
+    def __init__(self, schedule: Schedule, payloads: Sequence[int], priors: Sequence[float] | Vector) -> None:
         self.payloads = payloads
         self.lanes = {payload: lane for lane, payload in enumerate(payloads)}
         self.wanted = schedule.wanted(payloads)
@@ -117,29 +122,21 @@ class _Look(NamedTuple):
 
 
 class LatticeScorer:
-    def __init__(self, schedule: Schedule, question: Question, finder: Finder | None = None) -> None:
-        """With a `finder`, each segment follows only the payloads that it names."""
+    def __init__(self, schedule: Schedule, threshold: float, search: Search) -> None:
         self.block_length = schedule.block_length
-        self._schedule, self._finder, self._scores = schedule, finder, scores_for(schedule)
-        self._blocks, count = schedule.length // schedule.block_length, schedule.payload_count
-        self._threshold = question.threshold
-        self._supported = min(SUPPORTED, question.threshold / 2)
+        self._schedule, self._search, self._finder = schedule, search, search.finder
+        self._hit, self._miss = scores_for(schedule)
+        self._blocks = schedule.length // schedule.block_length
+        self._threshold = threshold
+        self._supported = min(SUPPORTED, threshold / 2)
         self._first_weights = look_weights(0, self._blocks)
-        blind = question.issued is None
-        issued = [0] if finder else [payload for payload in question.issued or range(count) if payload < count]
-        sharing = count if blind else max(len(issued), 1)
-        self._prior = 1 / sharing
-        unlisted = sorted(set(range(count)) - set(issued)) if count <= FEW_PAYLOADS else []
-        self._followed = _Followed(schedule, issued + unlisted, [self._prior] * len(issued))
-        # When naming the id, unlisted ones keep half of the prior: the list may be out of date.
-        self._listed_odds = self._prior / (1 if blind else 2)
-        self._unlisted_odds = 0.5 / max(len(unlisted), 1)
-        self._unfollowed_odds = 0.0 if len(self._followed.payloads) == count else 1.0 if blind else 0.5
-        self._lattice = Lattice(schedule, sharing)
-        self.shortest = self._shortest_detectable(issued[0]) if issued else 1 << 62
+        self._followed = _Followed(schedule, search.payloads, search.priors)
+        self._lattice = Lattice(schedule, search.sharing)
+        self.shortest = self._shortest_detectable()
 
-    def _shortest_detectable(self, payload: int) -> int:
-        schedule, followed = self._schedule, _Followed(self._schedule, [payload], [self._prior])
+    def _shortest_detectable(self) -> int:
+        schedule = self._schedule
+        followed = _Followed(schedule, self._search.payloads[:1], [self._followed.prior.max()])
         # Outside its own block a token's sides are arbitrary, as those of real tokens are.
         flawless = np.random.default_rng(0).integers(
             schedule.alphabet, size=(schedule.length, self._blocks), dtype="u1"
@@ -148,24 +145,43 @@ class LatticeScorer:
         flawless[places, places // self.block_length] = followed.wanted[0]
 
         def evidence(count: int) -> float:
-            return float(self._run(_State(), flawless[:count], followed, carry=False)[0][-1] @ followed.prior)
+            return float(self._run(State(), flawless[:count], followed, carry=False)[0][-1] @ followed.prior)
 
         # Loads every kernel now, and not in the middle of the first marked text.
-        _, positions = align(flawless, followed.wanted[0], *self._scores, True, True, False, True)
+        _, positions = align(
+            flawless, followed.wanted[0], self._hit, self._miss, opens=True, closes=True, resumes=False, certain=True
+        )
         _candidates(followed.prior, followed.prior[None], followed.prior)
-        if self._unfollowed_odds:
+        if self._search.unfollowed_odds:
             odds_of_any_word(
                 flawless, followed.wanted[0], positions, schedule.word_length, schedule.alphabet, schedule.radius
             )
         return bisect.bisect_left(range(schedule.length + 1), self._threshold, lo=1, key=evidence)
 
     def read_whole(self, windows: Sequence[Window]) -> list[Reading]:
-        return [self._read(_State(), window, final=True, each_block=False)[0] for window in windows]
+        return [self.advance(State(), window, final=True, each_block=False)[0] for window in windows]
 
     def read(self, state: bytes, window: Window, *, final: bool) -> tuple[list[Reading], bytes, int]:
-        known = msgspec.msgpack.decode(state, type=_State) if state else _State()
-        readings = self._read(known, window, final=final, each_block=True)
-        return readings, msgspec.msgpack.encode(known), max(self._first_open(known.start) - 1, 0)
+        known = msgspec.msgpack.decode(state, type=State) if state else State()
+        if known.format < STATE_FORMAT:
+            self._upgrade(known)
+        readings = self.advance(known, window, final=final, each_block=True)
+        return readings, msgspec.msgpack.encode(known), self.first_needed(known)
+
+    def _upgrade(self, state: State) -> None:
+        """Moves a format 1 state's cells to their payloads' present lanes, and halves what its list had."""
+        former_lanes, cells, state.format = self._search.former_lanes, state.carried(), STATE_FORMAT
+        if former_lanes is None or cells is None:
+            return
+        lanes, positions = np.divmod(cells[0].astype(np.int64), self._schedule.length)
+        known = lanes < len(former_lanes)
+        places = np.array(former_lanes, np.int64)[lanes[known]] * self._schedule.length + positions[known]
+        state.cells = np.array([places, cells[1, known]], "<f4").tobytes()
+        state.other_evidence *= 1 - BLIND_SHARE
+
+    def first_needed(self, state: State) -> int:
+        """Returns the first token that the next window must hold."""
+        return max(self._first_open(state.start) - 1, 0)
 
     def _first_open(self, segment_start: int) -> int:
         return max(segment_start - OPEN_BLOCKS * self.block_length, 0)
@@ -174,7 +190,8 @@ class LatticeScorer:
         before = window.tokens[start - 1 - window.first] if start else NO_TOKEN
         return self._schedule.sides(window.tokens[start - window.first : end - window.first], before)
 
-    def _read(self, state: _State, window: Window, *, final: bool, each_block: bool) -> list[Reading]:
+    def advance(self, state: State, window: Window, *, final: bool, each_block: bool) -> list[Reading]:
+        """Moves `state` to the window's last segment. Returns the readings that are asked for."""
         size, total = self.block_length, window.first + len(window.tokens)
         if not total:
             return [Reading()]
@@ -199,21 +216,24 @@ class LatticeScorer:
             self._settle(state, window, _Look(end, followed, support[-2], totals))
             state.cells = cells.astype("<f4").tobytes()
 
-    def _follow(self, state: _State, sides: Symbols) -> _Followed:
+    def _follow(self, state: State, sides: Symbols) -> _Followed:
         if not self._finder:
             return self._followed
         payloads = list(dict.fromkeys([*map(int, state.support), *self._finder(sides)]))
-        return _Followed(self._schedule, payloads, [self._prior] * len(payloads))
+        return _Followed(self._schedule, payloads, [self._search.priors[0]] * len(payloads))
 
-    def _known_by_then(self, state: _State, sides: Symbols, look: _Look) -> _Look:
-        """Without the payloads that only later tokens gave away, so that a reading does not depend on the cutting."""
+    def _known_by_then(self, state: State, sides: Symbols, look: _Look) -> _Look:
+        """Drops the payloads that only later tokens gave away, so that a reading does not depend on the cutting."""
         if not self._finder:
             return look
         known = np.arange(len(look.support)) < len(self._follow(state, sides[: look.end - state.start]).payloads)
         return look._replace(support=look.support * known, totals=look.totals * known)
 
-    def _run(self, state: _State, sides: Symbols, followed: _Followed, *, carry: bool) -> tuple[Vector, Vector, Cells]:
-        """First each lane's evidence: before the segment, after each whole block, and if the text ends here."""
+    def _run(self, state: State, sides: Symbols, followed: _Followed, *, carry: bool) -> tuple[Vector, Vector, Cells]:
+        """Follows a segment. Returns each lane's evidence, the lattice's totals, and the cells to carry.
+
+        The evidence has a row for the segment's start, one after each whole block, and one for a text that ends here.
+        """
         totals, cells = self._lattice.run(sides, followed.masks, state.carried(), carry=carry)
         before, weights = followed.no_support, self._first_weights
         if state.start:
@@ -222,7 +242,7 @@ class LatticeScorer:
                 before[followed.lanes[int(payload)]] = support
         return _add_up(before, totals, weights, len(sides) // self.block_length), totals, cells
 
-    def _settle(self, state: _State, window: Window, look: _Look) -> None:
+    def _settle(self, state: State, window: Window, look: _Look) -> None:
         labels, doubt = self._label(state, window, look, closes=False)
         settled = self._first_open(look.end) - self._first_open(state.start)
         state.matched, state.block_map, state.spans = self._tally(state, window, labels, settled)
@@ -233,7 +253,7 @@ class LatticeScorer:
         state.other_evidence += float(support[order[_REMEMBERED:]] @ look.followed.prior[order[_REMEMBERED:]])
         state.start, state.doubt = look.end, doubt
 
-    def _reading(self, state: _State, window: Window, look: _Look, *, closes: bool = False) -> Reading:
+    def _reading(self, state: State, window: Window, look: _Look, *, closes: bool = False) -> Reading:
         evidence, end = float(look.support @ look.followed.prior) + state.other_evidence, look.end
         if end < self.shortest:
             # A freak text can beat a flawless mark by a token or two. `too_short` promises that none does.
@@ -244,7 +264,7 @@ class LatticeScorer:
         matched, block_map, spans = self._tally(state, window, labels, end - self._first_open(state.start))
         return Reading(end, evidence, end // self.block_length, matched, block_map, spans, *self._name(look, doubt))
 
-    def _label(self, state: _State, window: Window, look: _Look, *, closes: bool) -> tuple[Symbols | None, float]:
+    def _label(self, state: State, window: Window, look: _Look, *, closes: bool) -> tuple[Symbols | None, float]:
         """Aligns the open tokens with the leading payload, and any other that this segment supports.
 
         Also returns the doubt so far.
@@ -254,19 +274,21 @@ class LatticeScorer:
             return None, state.doubt
         sides, doubt = self._sides(window, first, look.end), state.doubt
         leader, *others = _candidates(look.support, look.totals, followed.prior)
-        settings = (*self._scores, first == 0, closes, state.span_open)
-        labels, positions = align(sides, followed.wanted[leader], *settings, not state.spans)
-        if self._unfollowed_odds:
+        align_with = functools.partial(
+            align, sides, hit=self._hit, miss=self._miss, opens=first == 0, closes=closes, resumes=state.span_open
+        )
+        labels, positions = align_with(followed.wanted[leader], certain=not state.spans)
+        if self._search.unfollowed_odds:
             new = (sides[state.start - first :], followed.wanted[leader], positions[state.start - first :])
             doubt += odds_of_any_word(*new, schedule.word_length, schedule.alphabet, schedule.radius)
         for lane in others:
-            labels |= align(sides, followed.wanted[lane], *settings, False)[0]
+            labels |= align_with(followed.wanted[lane], certain=False)[0]
         return labels, doubt
 
     def _tally(
-        self, state: _State, window: Window, labels: Symbols | None, count: int
+        self, state: State, window: Window, labels: Symbols | None, count: int
     ) -> tuple[int, str, tuple[Span, ...]]:
-        """The settled matches and spans, with those of the first `count` open tokens added."""
+        """Returns the settled matches and spans, with those of the first `count` open tokens added."""
         size, blocks = self.block_length, count // self.block_length
         added, spans = "0" * blocks, state.spans
         if labels is not None:
@@ -280,18 +302,20 @@ class LatticeScorer:
         return state.matched + added.count("1"), (state.block_map + added)[-BLOCK_MAP_LENGTH:], spans
 
     def _name(self, look: _Look, doubt: float) -> tuple[str, float] | tuple[None, None]:
-        """The id, if it is issued, nearly certain, and not one of two that are both in the text."""
-        prior = look.followed.prior
-        odds = look.support * np.where(prior, self._listed_odds, self._unlisted_odds)
+        """Returns the payload and its probability, if it is nearly certain and not one of two in the text."""
+        search, prior = self._search, look.followed.prior
+        odds = look.support * np.where(prior, prior * search.naming_share, search.spare_odds)
         best = int(odds.argmax())
         leading, odds[best] = float(odds[best]), 0
         others = float(odds.sum())
-        unfollowed = float(look.support[best]) * self._unfollowed_odds * math.exp(min(doubt, 200))
+        unfollowed = float(look.support[best]) * self._search.unfollowed_odds * math.exp(min(doubt, 200))
         confidence = leading / (1 + leading + others + unfollowed)  # the 1 is the weight of "no mark"
         if confidence < PAYLOAD_CERTAINTY or not prior[best]:
             return None, None
         # A word that is much like the leader's is well supported without being in the text.
-        wanted, rivals = look.followed.wanted, np.flatnonzero(odds > SUPPORTED**2) if others > SUPPORTED**2 else ()
-        if any(np.mean(wanted[lane] == wanted[best]) < 1 / self._schedule.alphabet + _ALIKE for lane in rivals):
+        wanted, unlike = look.followed.wanted, 1 / self._schedule.alphabet + _ALIKE
+        rival_odds = odds if search.rival_odds is None else look.support * search.rival_odds
+        rivals = (rival_odds > SUPPORTED**2).nonzero()[0]
+        if any(lane != best and np.mean(wanted[lane] == wanted[best]) < unlike for lane in rivals):
             return None, None
         return str(look.followed.payloads[best]), math.floor(confidence * 1e6) / 1e6

@@ -1,7 +1,9 @@
 """The compiled part of weave's detector. docs/statistics.md has the argument.
 
 A token multiplies each value of its symbol by `density` of its keyed byte, which has mean 1 on unmarked text.
-An id's evidence in a run of blocks is the product over its symbols, and the run's is the mean over ids.
+A payload's evidence in a run of blocks is the product over its symbols, and the run's is the mean under the prior.
+The prior is given as `listed`, from `Pattern.packed_symbols`, and `shares`: the part of it that is spread over all
+payloads, and the part that is spread over the listed ones. A blind check has no list, and shares of 1 and 0.
 """
 
 from typing import Any
@@ -11,6 +13,7 @@ import numpy as np
 from blockmark.compiled import inline, kernel
 from blockmark.schemes.weave.bets import WEIGHTS
 from blockmark.schemes.weave.contexts import BLOCK, REACH
+from blockmark.schemes.weave.listed import CAP, NEGLIGIBLE, over_listed
 from blockmark.schemes.weave.pattern import SYMBOL_PART, VALUES
 
 FIRST_BLOCK_PRIOR = 0.7
@@ -21,10 +24,11 @@ LUCK, LUCK_IF_OUTVOTED, RIVALS = 100.0, 3.0, 1e4
 MIXED = -1.0
 # In nats. Marks usually begin and end with the text.
 _AT_EDGE = 4.0
-_CAP = 1e250
-# Leaving out ids, or runs, can only lower the evidence. These are the values and runs that are not worth a sum.
-_NEGLIGIBLE = 1e-7
+# Leaving out runs, or payloads, can only lower the evidence. A run that cannot reach this much is not summed,
 _HOPELESS = 100.0
+# nor is a listed payload with less than this share of what its run must reach.
+_SLIGHT = 1e-3
+_GROWING, _BEST, _BEST_LISTED = range(3)
 
 
 @inline
@@ -51,7 +55,7 @@ def density(byte: int, bet: int) -> Any:
 
 @inline
 def _start_prior(block: int) -> float:
-    """Sums to 1 over all blocks."""
+    """Returns the prior of the run that starts with this block. Over all blocks, they sum to 1."""
     if block == 0:
         return FIRST_BLOCK_PRIOR
     return float((1 - FIRST_BLOCK_PRIOR) * (np.sqrt(4 / (block + 3)) - np.sqrt(4 / (block + 4))))
@@ -59,22 +63,22 @@ def _start_prior(block: int) -> float:
 
 @kernel(fastmath={"reassoc", "contract", "nnan"})
 def _grow(run: Any, block: Any, sizes: Any) -> float:
-    """Adds a block to a run, and returns its mean evidence over all rows of symbols, whether or not they are ids."""
+    """Adds a block to a run, and returns its mean evidence over all rows of symbols, payloads or not."""
     evidence = 1.0
     for symbol in range(len(sizes)):
         total = 0.0
         for value in range(np.uint64(sizes[symbol])):
-            run[symbol, value] = min(run[symbol, value] * block[symbol, value], _CAP)
+            run[symbol, value] = min(run[symbol, value] * block[symbol, value], CAP)
             total += run[symbol, value]
-        evidence = min(evidence * (total / sizes[symbol]), _CAP)
+        evidence = min(evidence * (total / sizes[symbol]), CAP)
     return evidence
 
 
 @kernel
-def _over_ids(run: Any, sizes: Any, leader: Any) -> Any:
-    """A run's mean evidence over every id, and the leading id's share of it. Writes that id to `leader`.
+def _over_all(run: Any, sizes: Any, leader: Any) -> Any:
+    """Returns a run's mean evidence over every payload, and the leader's share of it. Writes that one to `leader`.
 
-    The ids are the rows of symbols whose XOR is 0, so this sums over the XOR of the symbols so far.
+    The payloads are the rows of symbols whose XOR is 0, so this sums over the XOR of the symbols so far.
     """
     totals, bests = np.zeros((len(sizes) + 1, VALUES)), np.zeros((len(sizes) + 1, VALUES))
     choices = np.zeros((len(sizes), VALUES), np.uint8)
@@ -82,10 +86,10 @@ def _over_ids(run: Any, sizes: Any, leader: Any) -> Any:
     scale = 1 / sizes[:-1].prod()
     for symbol in range(len(sizes)):
         top = run[symbol, : sizes[symbol]].max()
-        scale = min(scale * top, _CAP)
+        scale = min(scale * top, CAP)
         for value in range(sizes[symbol]):
             weight = run[symbol, value] / top
-            if weight < _NEGLIGIBLE:
+            if weight < NEGLIGIBLE:
                 continue
             # The first symbol starts from 0, and the last must return to it.
             low = value if symbol == len(sizes) - 1 else 0
@@ -104,22 +108,8 @@ def _over_ids(run: Any, sizes: Any, leader: Any) -> Any:
 
 
 @inline
-def _over_issued(run: Any, issued: Any) -> Any:
-    """A run's mean evidence over the issued ids, the largest, and whose that is."""
-    total, best, leader = 0.0, -1.0, 0
-    for number in range(len(issued)):
-        evidence = 1.0
-        for symbol in range(issued.shape[1]):
-            evidence = min(evidence * run[symbol, issued[number, symbol]], _CAP)
-        total += evidence
-        if evidence > best:
-            best, leader = evidence, number
-    return total / len(issued), best, leader
-
-
-@inline
 def _block_factors(keyed: Any, places: Any, bets: Any, count: int, base: int, blocks: int) -> Any:
-    """What each block from `base` on multiplies each value of `count` symbols by, and each token's symbol."""
+    """Returns what each block from `base` on multiplies each value of `count` symbols by, and each token's symbol."""
     symbols = np.empty(len(places), np.uint8)
     factors = np.ones((blocks - base, count, VALUES), np.float32)
     for index in range(len(places)):
@@ -135,22 +125,39 @@ def _block_factors(keyed: Any, places: Any, bets: Any, count: int, base: int, bl
 
 
 @inline
-def _look(factors: Any, base: int, look: int, sizes: Any, issued: Any, run: Any, best_run: Any, leader: Any) -> Any:
-    """The evidence of the best run that ends with block `look`, its start, and what `_over_ids` says of it."""
+def _look(factors: Any, base: int, look: int, sizes: Any, listed: Any, shares: Any, runs: Any, leader: Any) -> Any:
+    """Returns the evidence of the best run that ends with block `look`, its start, and what `_over_all` says of it.
+
+    `runs` has room for three runs, and the best is left in runs[_BEST].
+    """
+    run, best_run, (blind_share, list_share) = runs[_GROWING], runs[_BEST], shares
     run[:] = 1
     best, best_start, blind, share = 0.0, look, 0.0, 0.0
+    listed_best, listed_start, payloads_per_listed = 0.0, look, sizes[:-1].prod() / max(len(listed), 1)
     for start in range(look, max(look - REACH, -1), -1):
-        # A bound on the mean over ids, which are one in `sizes[-1]` of the rows of symbols.
-        here = _grow(run, factors[start - base], sizes) * sizes[-1] * _start_prior(start)
-        if len(issued):
-            hopeful = here * sizes[:-1].prod() > _HOPELESS * len(issued)
-            here = _over_issued(run, issued)[0] * _start_prior(start) if hopeful else 0.0
-        if here > max(best, _HOPELESS):
-            best, best_start = here, start
+        # A bound on the mean over payloads, which are one in `sizes[-1]` of the rows of symbols.
+        bound = _grow(run, factors[start - base], sizes) * sizes[-1] * _start_prior(start)
+        if bound > max(best, _HOPELESS):
+            best, best_start = bound, start
             best_run[:] = run
+        to_beat = max(listed_best, _HOPELESS)
+        if len(listed) and bound * payloads_per_listed > to_beat:
+            floor = _SLIGHT * to_beat * len(listed) / _start_prior(start)
+            here = over_listed(run, sizes, listed, floor, leader)[0] * _start_prior(start)
+            if here > to_beat:
+                listed_best, listed_start = here, start
+                runs[_BEST_LISTED][:] = run
     if best:
-        blind, share = _over_ids(best_run, sizes, leader)
-        best = best if len(issued) else blind * _start_prior(best_start)
+        blind, share = _over_all(best_run, sizes, leader)
+        best = blind_share * blind * _start_prior(best_start)
+    # The blind check's own run has been weighed, so the list's can only add to the evidence.
+    if listed_best:
+        its_leader = leader.copy()
+        its_blind, its_share = _over_all(runs[_BEST_LISTED], sizes, its_leader)
+        both = blind_share * its_blind * _start_prior(listed_start) + list_share * listed_best
+        if both > best:
+            best, best_start, blind, share = both, listed_start, its_blind, its_share
+            best_run[:], leader[:] = runs[_BEST_LISTED], its_leader
     return best, best_start, blind, share
 
 
@@ -160,7 +167,8 @@ def weigh(
     places: Any,
     bets: Any,
     sizes: Any,
-    issued: Any,
+    listed: Any,
+    shares: Any,
     first_look: int,
     end: int,
     closes: bool,
@@ -169,29 +177,30 @@ def weigh(
 ) -> Any:
     """Looks after block `first_look` and each later one, up to token `end`.
 
-    keyed: (n, 80), the AES outputs. sizes: each symbol's number of values. issued: (n, symbols), or empty.
+    keyed: (n, 80), the AES outputs. sizes: each symbol's number of values.
     previous: the evidence at the look before. Returns each look's evidence and, for the looks with `enough`
-    at which it rose or the text `closes`, a finding and the confidence in its id. A finding is the look, the span's
-    start and end, the bits of `_matched`, and the id's symbols but the last, one a byte.
+    at which it rose or the text `closes`, a finding and the confidence in its payload. A finding is the look,
+    the span's start and end, the bits of `_matched`, and the payload's symbols but the last, one a byte.
     """
     base, blocks = max(first_look - REACH + 1, 0), -(-end // BLOCK)
     factors, symbols = _block_factors(keyed, places, bets, len(sizes), base, blocks)
     evidence = np.zeros(blocks - first_look)
     findings, confidences, found = np.empty((len(evidence), 5), np.int64), np.zeros(len(evidence)), 0
-    run, best_run = np.empty((len(sizes), VALUES)), np.empty((len(sizes), VALUES))
+    runs = np.empty((3, len(sizes), VALUES))
     leader = np.empty(len(sizes), np.uint8)
     for look in range(first_look, blocks):
-        best, best_start, blind, share = _look(factors, base, look, sizes, issued, run, best_run, leader)
+        best, best_start, blind, share = _look(factors, base, look, sizes, listed, shares, runs, leader)
         evidence[look - first_look] = best
         last = closes and look == blocks - 1
         if best >= enough and (best > previous or last):
-            confidence = _confidence(best_run, sizes, issued, leader, blind, share, _start_prior(best_start))
+            no_mark = 1 / _start_prior(best_start)
+            confidence = _confidence(runs[_BEST], sizes, listed, shares, leader, blind, share, no_mark)
             limits = (max(best_start - 1, look - REACH + 1, 0) * BLOCK, min(look * BLOCK + BLOCK, end))
             span = _span(keyed, places, bets, symbols, leader, limits, last)
             matched = _matched(factors[: look + 1 - base], leader, span, look)
             packed = 0
             for place in range(len(leader) - 1):
-                packed |= int(leader[place]) << 8 * place
+                packed |= int(leader[place]) << (8 * place)
             findings[found] = (look, span[0], span[1], matched, packed)
             # A run that has begun to fall has unmarked text in it, which can favour a wrong id.
             confidences[found] = confidence if best > previous else min(confidence, 0.0)
@@ -202,30 +211,39 @@ def weigh(
 
 @kernel
 def screen(
-    keyed: Any, places: Any, bets: Any, counts: Any, lengths: Any, sizes: Any, issued: Any, enough: float
+    keyed: Any, places: Any, bets: Any, counts: Any, lengths: Any, sizes: Any, listed: Any, shares: Any, enough: float
 ) -> Any:
-    """The highest evidence of each of some whole texts, or the first that is `enough`."""
+    """Returns the highest evidence of each of some whole texts, or the first that is `enough`."""
     highest, leader = np.zeros(len(lengths)), np.empty(len(sizes), np.uint8)
-    run, best_run = np.empty((len(sizes), VALUES)), np.empty((len(sizes), VALUES))
+    runs = np.empty((3, len(sizes), VALUES))
     for text, length in enumerate(lengths):
         own = slice(counts[text], counts[text + 1])
         factors, _ = _block_factors(keyed[own], places[own], bets[own], len(sizes), 0, -(-length // BLOCK))
         for look in range(len(factors)):
-            highest[text] = max(highest[text], _look(factors, 0, look, sizes, issued, run, best_run, leader)[0])
+            highest[text] = max(highest[text], _look(factors, 0, look, sizes, listed, shares, runs, leader)[0])
             if highest[text] >= enough:
                 break
     return highest
 
 
 @inline
-def _confidence(run: Any, sizes: Any, issued: Any, leader: Any, blind: float, share: float, prior: float) -> float:
-    """The leader's probability against all other ids and "no mark". With a list, the leader becomes the list's."""
-    confidence = share * blind / (blind + 1 / prior)
-    if len(issued):
-        # Every id keeps its part of half of the prior, since the list may be out of date.
-        mean, largest, number = _over_issued(run, issued)
-        leader[:] = issued[number]
-        confidence = largest * (1 / len(issued) + 1 / sizes[:-1].prod()) / (mean + blind + 2 / prior)
+def _confidence(
+    run: Any, sizes: Any, listed: Any, shares: Any, leader: Any, blind: float, share: float, no_mark: float
+) -> float:
+    """Returns the leader's probability against all other payloads and "no mark", or MIXED.
+
+    A listed payload takes the place of the blind leader if its prior makes it the likelier.
+    """
+    blind_share, list_share = shares
+    leading, total = blind_share * share * blind, blind_share * blind
+    if len(listed):
+        listed_leader, floor = leader.copy(), NEGLIGIBLE * (total + no_mark) * len(listed)
+        mean, largest = over_listed(run, sizes, listed, floor, listed_leader)
+        listed_leading = largest * (blind_share / sizes[:-1].prod() + list_share / len(listed))
+        total += list_share * mean
+        if listed_leading > leading:
+            leading, leader[:] = listed_leading, listed_leader
+    confidence = leading / (total + no_mark)
     rivals, outvoted = np.zeros(len(sizes)), False
     for symbol in range(len(sizes)):
         for value in range(sizes[symbol]):
@@ -239,14 +257,14 @@ def _confidence(run: Any, sizes: Any, issued: Any, leader: Any, blind: float, sh
 
 @inline
 def _span(keyed: Any, places: Any, bets: Any, symbols: Any, leader: Any, limits: Any, closes: bool) -> Any:
-    """The stretch within `limits` that favours the leader most, by Kadane's algorithm on likelihood ratios."""
+    """Returns the stretch within `limits` that favours the leader most, by Kadane's algorithm."""
     low, high = limits
     start, ratio = low, np.exp(_AT_EDGE) if low == 0 else 1.0
     best, span = 0.0, (low, high)
     for index in range(np.searchsorted(places, low), np.searchsorted(places, high)):
         if ratio < 1:
             start, ratio = places[index], 1.0
-        ratio = min(ratio * _density(keyed[index, leader[symbols[index]]], _weights(bets[index])), _CAP)
+        ratio = min(ratio * _density(keyed[index, leader[symbols[index]]], _weights(bets[index])), CAP)
         if ratio >= best:
             best, span = ratio, (start, places[index] + 1)
     return (start, high) if closes and ratio * np.exp(_AT_EDGE) > best else span
@@ -254,11 +272,11 @@ def _span(keyed: Any, places: Any, bets: Any, symbols: Any, leader: Any, limits:
 
 @inline
 def _matched(factors: Any, leader: Any, span: Any, look: int) -> int:
-    """Bit k is set if block `look` - k touches the span and supports the leader."""
+    """Returns a number in which bit k is set if block `look` - k touches the span and supports the leader."""
     bits = 0
     for block in range(span[0] // BLOCK, (span[1] - 1) // BLOCK + 1):
         support = 1.0
         for symbol in range(len(leader)):
             support *= factors[block - look - 1, symbol, leader[symbol]]
-        bits |= (support > 1) << look - block
+        bits |= (support > 1) << (look - block)
     return bits

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +20,8 @@ MEMORY = 248
 SYMBOL_PART = 4
 # The mark chooses among this many fresh draws from the model, so that one prompt does not give one text.
 DRAWS = 512
+# This many payloads stay in the processor's cache through all rounds of the shuffle.
+_SHUFFLED_AT_ONCE = 1 << 12
 
 
 class Pattern:
@@ -36,13 +39,24 @@ class Pattern:
         self._permutation = Permutation(secret, "weave/payload", payload_bits)
 
     def symbols_of(self, payloads: Sequence[int]) -> NDArray[np.uint8]:
-        """From (n,) to (n, symbols)."""
+        """Returns the symbols of each payload, with shape (payloads, symbols)."""
         shuffled = np.array(self._permutation.forward(payloads), np.int64)
-        symbols = shuffled[:, None] >> self._shifts & self.sizes[:-1] - 1
+        symbols = (shuffled[:, None] >> self._shifts) & (self.sizes[:-1] - 1)
         return np.column_stack([symbols, np.bitwise_xor.reduce(symbols, axis=1)]).astype(np.uint8)
 
+    def packed_symbols(self, payloads: NDArray[Any]) -> NDArray[np.int64]:
+        """Returns, in order, each payload's symbols but the last, at SYMBOL_BITS each with the first one highest."""
+        packed = np.zeros(len(payloads), np.int64)
+        for at in range(0, len(payloads), _SHUFFLED_AT_ONCE):
+            some = slice(at, at + _SHUFFLED_AT_ONCE)
+            shuffled = self._permutation.forward_array(payloads[some].astype(np.uint64)).view(np.int64)
+            for shift, size in zip(self._shifts, self.sizes[:-1], strict=True):
+                packed[some] = (packed[some] << SYMBOL_BITS) | ((shuffled >> shift) & (size - 1))
+        packed.sort()
+        return packed
+
     def payload_of(self, symbols: bytes) -> int:
-        """From its symbols without the last."""
+        """Returns the payload that has these symbols, which leave out the last."""
         shuffled = (np.frombuffer(symbols, np.uint8).astype(np.int64) << self._shifts).sum()
         return self._permutation.backward([int(shuffled)])[0]
 
