@@ -10,6 +10,7 @@ import numpy as np
 from benchmarks import corpus
 from benchmarks.pooling import pooled
 from blockmark import Detector
+from blockmark.issued import Issued
 from blockmark.text.reader import reader_for
 from blockmark.text.tokenizer import load_tokenizer
 
@@ -46,10 +47,12 @@ def main():
     parser = corpus.arguments(__doc__)
     parser.add_argument("--scale", type=float, default=1, help="multiplies the number of keys")
     parser.add_argument("--setup", choices=corpus.SETUPS, default="block")
-    parser.add_argument("--issued", action="store_true", help="among 64 issued ids instead of blind")
+    parser.add_argument("--issued", type=int, nargs="?", const=64, help="with a list of this many ids, 64 by default")
     parser.add_argument("--pooled", action="store_true", help="each text is one author's posts of 25 tokens")
     options = parser.parse_args()
     body, all_p, all_ratios = [], [], []
+    listed = corpus.issued(options.setup, options.issued) if options.issued else None
+    issued = Issued(listed, corpus.keyring("calibration", options.setup))
 
     def row(name, p_values, ratios):
         shares = (f"{np.mean(np.array(p_values) <= alpha):.1e}".replace("0.0e+00", "0") for alpha in ALPHAS)
@@ -59,7 +62,7 @@ def main():
         p_values, ratios = [], []
         for number in range(round(keys * options.scale)):
             keyring = corpus.keyring(f"calibration/{name}/{number}", options.setup)
-            detector = Detector(keyring, payloads=corpus.issued(options.setup) if options.issued else None)
+            detector = Detector(keyring, payloads=issued)
             if options.pooled:
                 results = [pooled(detector, [text[at : at + 25] for at in range(0, len(text), 25)]) for text in texts]
             else:

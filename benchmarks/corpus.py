@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from blockmark.keys import Key, Keyring
 from blockmark.schemes import create_scheme
 from blockmark.text.tokenizer import load_tokenizer
@@ -63,16 +65,16 @@ def scheme_of(setup):
 
 def keyring(label, setup="block"):
     secret = hashlib.sha256(f"benchmark/{label}".encode()).digest()
-    return Keyring([Key.from_secret(secret, load_tokenizer(SETUPS[setup].model).ref, scheme_of(setup))])
-
-
-def issued(setup):
-    """The 64 ids that a setup's texts carry."""
-    return (
-        [number * 0x9E3779B1 % scheme_of(setup).payload_count for number in range(64)]
-        if setup != "block"
-        else range(64)
+    return Keyring(
+        [Key.from_secret(secret, load_tokenizer(SETUPS[setup].model).ref, scheme_of(setup), issuer="benchmark")]
     )
+
+
+def issued(setup, count=64):
+    """A list of ids. The first 64 are those that a setup's texts carry."""
+    if setup == "block":
+        return range(count)
+    return (np.arange(count) * 0x9E3779B1 % scheme_of(setup).payload_count).tolist()
 
 
 def generator_and_prompts(data, split, setup, quick=True):

@@ -61,9 +61,8 @@ def test_two_marked_texts_joined_name_no_id_and_both_are_located(detector, key):
 
 def test_issued_ids_sharpen_the_test_and_an_unlisted_id_is_never_named(keyring, detector, key):
     text = marked_text(key, 7)
-    assert Detector(keyring, payloads=[7]).detect(text).p_value == pytest.approx(
-        detector.detect(text).p_value / 64, 1e-2
-    )
+    gain = detector.detect(text).p_value / Detector(keyring, payloads=[7]).detect(text).p_value
+    assert gain == pytest.approx((64 + 1) / 2, 1e-2)
     assert Detector(keyring, payloads=set(range(64)) - {7}).detect(text).payload is None
 
 
@@ -71,7 +70,7 @@ def test_keys_share_alpha_across_tokenizers(detector, key):
     other = make_key("other", SMOL)
     both = Detector(Keyring([key, other]))
     text = marked_text(key, 7)
-    assert both.detect(text).p_value == pytest.approx(2 * detector.detect(text).p_value, 1e-2)
+    assert both.detect(text).p_value / detector.detect(text).p_value == pytest.approx(2, 1e-2)
     assert both.detect(marked_text(other, 8)).key_id == other.id
     assert both.detect([50256] * 100).verdict == "not_detected"
 

@@ -105,7 +105,7 @@ def test_the_kernel_equals_the_formula():
         for start, end in itertools.combinations(range(blocks + 1), 2)
     )
     assert evidence > 10
-    assert Detector(Keyring([key])).detect(tokens).p_value == pytest.approx(1 / evidence, rel=1e-3)
+    assert Detector(Keyring([key])).detect(tokens).p_value * evidence == pytest.approx(1, rel=1e-3)
     assert sum(map(kernel._start_prior, range(100_000))) <= 1
 
 
@@ -160,7 +160,8 @@ def test_a_wrong_id_is_never_named(key, keyring, detector):
 
 def test_issued_ids_find_a_mark_that_is_too_faint_to_find_blind(key, keyring, detector):
     faint = [woven(key, 5, 30, seed=seed) for seed in range(40)]
-    listed, large = Detector(keyring, payloads=range(64)), Detector(keyring, payloads=range(6, 50_000))
+    # Half of the prior stays blind, so the list's own half is held to 1e-6.
+    listed, large = Detector(keyring, payloads=range(64), alpha=2e-6), Detector(keyring, payloads=range(6, 50_000))
     blind, known = (sum(result.payload == 5 for result in d.detect_batch(faint)) for d in (detector, listed))
     assert known > blind + 8
     assert [large.detect(woven(key, payload)).payload for payload in (5, 49_999)] == [None, 49_999]
@@ -240,14 +241,20 @@ def test_short_posts_add_up_even_after_a_long_history_in_bounded_state(key, dete
     assert all(later.p_value <= earlier.p_value for earlier, later in itertools.pairwise(results))
 
 
-def test_a_pool_follows_a_changing_list_and_pays_for_each_change(key, keyring):
-    posts, state = [woven(key, 41, 14, seed=seed) for seed in range(8)], b""
-    for number, post in enumerate(posts):
-        result, state = Detector(keyring, payloads=[0, 1] if number < 4 else [0, 41]).pool(state, post)
-    steady = pooled(Detector(keyring, payloads=[0, 41]), posts)[-1]
-    assert (result.payload, result.p_value / steady.p_value) == (41, pytest.approx(0.8 / 0.2 / (1 - 0.5**0.5), 1e-2))
+def test_a_change_of_list_costs_a_pool_only_part_of_the_lists_half(key, keyring, detector):
+    def after_a_change(payload):
+        posts, state = [woven(key, payload, 14, seed=seed) for seed in range(8)], b""
+        for number, post in enumerate(posts):
+            result, state = Detector(keyring, payloads=[0, 1] if number < 4 else [0, 41]).pool(state, post)
+        return result, pooled(Detector(keyring, payloads=[0, 41]), posts)[-1], pooled(detector, posts)[-1]
+
+    changed, steady, _ = after_a_change(41)
+    assert (changed.payload, changed.p_value / steady.p_value) == (41, pytest.approx(4 / (1 - 0.5**0.5), 1e-2))
+    changed, _, blind = after_a_change(99)
+    assert (changed.payload, changed.p_value / blind.p_value) == (None, pytest.approx(2, 1e-2))
     pool = Pool()
     assert 0.99 < sum(pool.share_under(str(number).encode()) for number in range(10_000)) <= 1
+    assert 0.99 < sum(pool.share_of_list(key.id, str(number)) for number in range(10_000)) <= 1
 
 
 def test_reposts_and_signatures_count_once(key, detector):

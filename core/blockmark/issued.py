@@ -77,6 +77,8 @@ def _payload_count(issuer: str, keyring: Keyring) -> int:
 
 
 def _checked_list(given: IssuerPayloads, count: int) -> IdList:
+    if isinstance(given, range) and max(abs(given.start), abs(given.stop)) < 1 << 63:
+        given = np.arange(given.start, given.stop, given.step)
     payloads: Any = given if isinstance(given, np.ndarray) and given.ndim == 1 else list(given)
     if not len(payloads):
         raise ConfigError("the list of issued payloads is empty; leave it out to consider every id")

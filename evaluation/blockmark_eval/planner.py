@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 LONGEST = 500
 MAX_ALPHA = 0.01
 _CODES = {6: "bch:31,6", 8: "conv:28,8", 12: "conv:36,12", 24: "conv:60,24", 48: "conv:108,48"}
+_LONGEST_LIST = 10_000_000
 _SIMULATED_TOKENS = 40_000
 
 
@@ -66,7 +67,7 @@ class Needs:
 
     @property
     def issued(self) -> range | None:
-        return range(self.ids) if self.ids <= MAX_SHORT_LIST else None
+        return range(self.ids) if self.ids <= _LONGEST_LIST else None
 
 
 class Option(NamedTuple):
@@ -90,11 +91,12 @@ def candidates(needs: Needs) -> dict[str, Scheme]:
     found: dict[str, Scheme] = {}
     if needs.temperature:
         found[f"--scheme weave --payload-bits {bits}"] = Weave.create(payload_bits=bits)
+    each_followed = needs.ids <= MAX_SHORT_LIST
     for delta in (2, 3, 6):
-        # Blind, the larger codes must be decoded, which edits defeat.
-        if needs.issued or bits > CODEBOOK_BITS:
+        # Without a short list, the larger codes must be decoded, which edits defeat.
+        if each_followed or bits > CODEBOOK_BITS:
             found[f"--scheme block --code {code} --delta {delta}"] = Block.create(delta=delta, code=code)
-        if bits <= CODEBOOK_BITS and (delta == 6 or not needs.issued):
+        if bits <= CODEBOOK_BITS and (delta == 6 or not each_followed):
             found[f"--scheme codebook --payload-bits {bits} --delta {delta}"] = Codebook.create(
                 delta=delta, payload_bits=bits
             )

@@ -36,6 +36,10 @@ _SHOWN_BLOCKS = (1 << BLOCK_MAP_LENGTH) - 1
 _NO_LIST, _BLIND = np.empty(0, np.int64), (1.0, 0.0)
 
 
+_Shares = tuple[float, float]
+"""The parts of the prior that are spread over all payloads, and over the listed ones."""
+
+
 class _State(msgspec.Struct, array_like=True):
     blocks: int = 0
     previous: float = 0.0
@@ -148,9 +152,7 @@ class WeaveScorer:
         reading = self._reading(pool.state, window, pool.first + len(window.tokens), ())
         return msgspec.structs.replace(reading, tokens=pool.tokens)
 
-    def _read(
-        self, state: _State, window: Window, shares: tuple[float, float], *, final: bool, each_block: bool
-    ) -> list[Reading]:
+    def _read(self, state: _State, window: Window, shares: _Shares, *, final: bool, each_block: bool) -> list[Reading]:
         if shares == _BLIND:
             state.blind = None
         elif state.blind is None:
@@ -169,17 +171,16 @@ class WeaveScorer:
             closes = final and end == total
             stretch = (first_look, end, closes)
             looks, found = self._weigh(keyed, self._listed, shares, stretch, state.previous)
-            blind_looks, blind_found = [0.0] * len(looks), {}
+            blind_looks = [0.0] * len(looks)
+            blind_found: dict[int, _Finding] = {}
             # Only then can the blind check have a finding. Until it does, its evidence plays no part.
             if state.blind and max(looks) >= BLIND_SHARE * self._enough:
                 blind_looks, blind_found = self._weigh(keyed, _NO_LIST, _BLIND, stretch, state.blind.previous)
             if not (each_block or found or blind_found or state.recent):  # nearly every text
                 state.blocks, state.previous, state.evidence = end // BLOCK, looks[-1], max(state.evidence, *looks)
                 if state.blind:
-                    state.blind.previous, state.blind.evidence = (
-                        blind_looks[-1],
-                        max(state.blind.evidence, *blind_looks),
-                    )
+                    state.blind.previous = blind_looks[-1]
+                    state.blind.evidence = max(state.blind.evidence, *blind_looks)
             else:
                 for look, here in enumerate(looks, first_look):
                     new_block = state.blocks <= look < end // BLOCK
@@ -202,12 +203,7 @@ class WeaveScorer:
         return readings
 
     def _weigh(
-        self,
-        keyed: list[Any],
-        listed: Any,
-        shares: tuple[float, float],
-        stretch: tuple[int, int, bool],
-        previous: float,
+        self, keyed: list[Any], listed: Any, shares: _Shares, stretch: tuple[int, int, bool], previous: float
     ) -> tuple[list[float], dict[int, _Finding]]:
         """Returns the evidence at each look, and the findings by look. The arguments are those of `weigh`."""
         looks, rows, confidences = weigh(*keyed, self._sizes, listed, shares, *stretch, previous, self._enough)
