@@ -1,6 +1,7 @@
 """What a detector accepts as a text: a string, or a flat list of token ids."""
 
 from collections.abc import Sequence
+from typing import TypeGuard
 
 import numpy as np
 
@@ -11,6 +12,11 @@ from blockmark.text.tokenizer import Tokens
 MAX_CONTENT = 1 << 24
 
 Content = str | Sequence[int] | Tokens
+
+
+def is_checked(content: Content) -> TypeGuard[Tokens]:
+    """Tells whether these are token ids in the form that `check_content` returns."""
+    return isinstance(content, np.ndarray) and content.dtype == np.uint32 and content.ndim == 1
 
 
 def check_content(content: Content, vocabulary: int) -> str | Tokens:

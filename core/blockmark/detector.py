@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from blockmark.checks import Check, check_for
-from blockmark.content import Content, check_content
+from blockmark.content import Content, check_content, is_checked
 from blockmark.errors import ConfigError, InputError
 from blockmark.issued import IdList, Issued, Payloads
 from blockmark.keys import Key, Keyring
@@ -70,6 +70,8 @@ class Detector:
             check.issued.digest: check.issued for check in self._checks.values() if check.issued is not None
         }
         """The lists that new streams open with, by digest."""
+        self._kept_checks: set[Check] = set()
+        """Checks under long lists last only while a detector holds them, and must not be rebuilt for each piece."""
         self._pooling = {key_id: check for key_id, check in self._checks.items() if check.pooler}
         self._pool_settings = _digest_of(self._pooling)
         self.pools = bool(self._pooling)
@@ -190,7 +192,7 @@ class Detector:
         A stream keeps the lists that it opened with. `kept_lists` holds, by digest, those that have been replaced.
         Token ids are not held to the keys' vocabulary, which may have shrunk since `check` accepted them.
         """
-        self._extend_tapes(progress, check_content(piece, NO_TOKEN), final)
+        self._extend_tapes(progress, piece if is_checked(piece) else check_content(piece, NO_TOKEN), final)
         # A key that has been revoked since the stream opened keeps its share of alpha, and adds nothing.
         for key_id in progress.tracks.keys() - self._checks.keys():
             progress.tracks[key_id] = None
@@ -229,7 +231,10 @@ class Detector:
         if not digest:
             return self._check_under(current.key, None)
         issued = self.lists.get(digest) or kept_lists.get(digest)
-        return self._check_under(current.key, issued, list_lost=issued is None)
+        check = self._check_under(current.key, issued, list_lost=issued is None)
+        if issued is not None and not issued.is_short:
+            self._kept_checks.add(check)
+        return check
 
     def _extend_tapes(self, progress: Progress, piece: str | Tokens, final: bool) -> None:
         progress.expect(piece)
