@@ -43,7 +43,7 @@ def test_a_cache_that_ignores_the_functions_name_is_refused(monkeypatch):
         compiled.kernel(lambda: 1)
 
 
-@pytest.mark.parametrize("changed", ["scheme/neighbour.py", "compiled/internals.py"])
+@pytest.mark.parametrize("changed", ["scheme/neighbour.py", "base.py", "compiled/internals.py"])
 def test_a_kernel_is_cached_anew_when_code_that_it_may_include_changes(tmp_path, changed):
     def cache_name():
         own = load(tmp_path / "compiled" / "__init__.py")

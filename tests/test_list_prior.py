@@ -127,11 +127,12 @@ def test_the_walk_over_a_list_equals_the_plain_sum(bits, size, seed):
     symbols, packed = pattern.symbols_of(payloads.tolist()), pattern.packed_symbols(payloads)
     run, leader = rng.lognormal(0, 1.5, (len(pattern.sizes), VALUES)), np.empty(len(pattern.sizes), np.uint8)
     each = run[np.arange(len(run)), symbols].prod(axis=1)
-    assert over_listed(run, pattern.sizes, packed, 0.0, leader) == pytest.approx((each.mean(), each.max()), rel=1e-4)
-    assert leader.tolist() == symbols[each.argmax()].tolist()
-    floor = each.max() / 50
-    mean, _ = over_listed(run, pattern.sizes, packed, floor, leader)
-    assert each[each > floor].sum() / len(each) <= mean * (1 + 1e-9) and mean <= each.mean() * (1 + 1e-9)
+    for precision in (1e-30, 1e-3, 0.3):
+        mean, largest = over_listed(run, pattern.sizes, packed, each.max() * 0.99, precision, leader)
+        assert largest / each.max() == pytest.approx(1)
+        assert leader.tolist() == symbols[each.argmax()].tolist()
+        assert each[each > precision * each.max()].sum() * 0.999999 < mean * len(each) < each.sum() * 1.000001
+    assert over_listed(run, pattern.sizes, packed, each.max() * 3, 1e-3, leader) == (0, 0)
 
 
 @pytest.mark.parametrize("name", ["weave", "weave:8", "block", "bch:31,16"])

@@ -19,8 +19,9 @@ def kernel(function: Callable[..., Any] | None = None, **options: Any) -> Any:
         return functools.partial(kernel, **options)
     options |= {"nogil": True, "error_model": "numpy"}
     # Numba notices a change only in the kernel's own file, so after an upgrade it could run the old code of a
-    # neighbour, or of an instruction from this package.
-    version = _digest(Path(function.__code__.co_filename).parent, Path(__file__).parent)
+    # neighbour, of the constants that schemes share, or of an instruction from this package.
+    folder = Path(function.__code__.co_filename).parent
+    version = _digest(folder, folder.parent, Path(__file__).parent)
     try:
         return compile_with_cache(function, version, options)
     except RuntimeError:  # there is no folder that it may write to

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from blockmark.compiled import inline, kernel
+from blockmark.schemes.base import PAYLOAD_CERTAINTY
 from blockmark.schemes.weave.bets import WEIGHTS
 from blockmark.schemes.weave.contexts import BLOCK, REACH
-from blockmark.schemes.weave.listed import CAP, NEGLIGIBLE, over_listed
+from blockmark.schemes.weave.listed import CAP, over_listed, strongest_row
 from blockmark.schemes.weave.pattern import SYMBOL_PART, VALUES
 
 FIRST_BLOCK_PRIOR = 0.7
@@ -24,11 +25,17 @@ LUCK, LUCK_IF_OUTVOTED, RIVALS = 100.0, 3.0, 1e4
 MIXED = -1.0
 # In nats. Marks usually begin and end with the text.
 _AT_EDGE = 4.0
-# Leaving out runs, or payloads, can only lower the evidence. A run that cannot reach this much is not summed,
+# Leaving out payloads, or runs, can only lower the evidence. These are the values and runs that are not worth a sum.
+_NEGLIGIBLE = 1e-7
 _HOPELESS = 100.0
-# nor is a listed payload with less than this share of what its run must reach.
-_SLIGHT = 1e-3
-_GROWING, _BEST, _BEST_LISTED = range(3)
+# A list is summed over a run only if one payload alone has this share of what the run must reach.
+_LEADING = 0.1
+# A list's half that has less than this share of the blind half's evidence is left out.
+_BESIDE_BLIND = 0.01
+# The sum leaves out payloads with less than this share of the leader's evidence. Naming one takes more care.
+_PRECISION, _NAMING_PRECISION = 1e-2, 1e-6
+# Places in the room for runs. From the last on, it holds those that a list may favour, from the shortest up.
+_GROWING, _BEST, _SPARE, _LISTED = range(4)
 
 
 @inline
@@ -89,7 +96,7 @@ def _over_all(run: Any, sizes: Any, leader: Any) -> Any:
         scale = min(scale * top, CAP)
         for value in range(sizes[symbol]):
             weight = run[symbol, value] / top
-            if weight < NEGLIGIBLE:
+            if weight < _NEGLIGIBLE:
                 continue
             # The first symbol starts from 0, and the last must return to it.
             low = value if symbol == len(sizes) - 1 else 0
@@ -128,37 +135,54 @@ def _block_factors(keyed: Any, places: Any, bets: Any, count: int, base: int, bl
 def _look(factors: Any, base: int, look: int, sizes: Any, listed: Any, shares: Any, runs: Any, leader: Any) -> Any:
     """Returns the evidence of the best run that ends with block `look`, its start, and what `_over_all` says of it.
 
-    `runs` has room for three runs, and the best is left in runs[_BEST].
+    `runs` is room to work in, and the best is left in runs[_BEST].
     """
     run, best_run, (blind_share, list_share) = runs[_GROWING], runs[_BEST], shares
     run[:] = 1
     best, best_start, blind, share = 0.0, look, 0.0, 0.0
-    listed_best, listed_start, payloads_per_listed = 0.0, look, sizes[:-1].prod() / max(len(listed), 1)
+    ceilings, tops = runs[_SPARE, 0, :REACH], runs[_SPARE, 1]
+    ceilings[:] = 0
     for start in range(look, max(look - REACH, -1), -1):
         # A bound on the mean over payloads, which are one in `sizes[-1]` of the rows of symbols.
         bound = _grow(run, factors[start - base], sizes) * sizes[-1] * _start_prior(start)
         if bound > max(best, _HOPELESS):
             best, best_start = bound, start
             best_run[:] = run
-        to_beat = max(listed_best, _HOPELESS)
-        if len(listed) and bound * payloads_per_listed > to_beat:
-            floor = _SLIGHT * to_beat * len(listed) / _start_prior(start)
-            here = over_listed(run, sizes, listed, floor, leader)[0] * _start_prior(start)
-            if here > to_beat:
-                listed_best, listed_start = here, start
-                runs[_BEST_LISTED][:] = run
+        if len(listed) and bound * sizes[:-1].prod() > _HOPELESS * len(listed):
+            ceilings[look - start] = strongest_row(run, sizes, tops) * _start_prior(start) / len(listed)
+            if ceilings[look - start] > _LEADING * _HOPELESS:
+                runs[_LISTED + look - start] = run
     if best:
         blind, share = _over_all(best_run, sizes, leader)
         best = blind_share * blind * _start_prior(best_start)
     # The blind check's own run has been weighed, so the list's can only add to the evidence.
-    if listed_best:
-        its_leader = leader.copy()
-        its_blind, its_share = _over_all(runs[_BEST_LISTED], sizes, its_leader)
-        both = blind_share * its_blind * _start_prior(listed_start) + list_share * listed_best
-        if both > best:
-            best, best_start, blind, share = both, listed_start, its_blind, its_share
-            best_run[:], leader[:] = runs[_BEST_LISTED], its_leader
+    if len(listed) and ceilings.max() > _LEADING * _HOPELESS:
+        its_leader, to_beat = leader.copy(), max(_BESIDE_BLIND * best, _HOPELESS)
+        on_list, back = _best_listed(runs[_LISTED:], ceilings, look, sizes, listed, to_beat, its_leader)
+        if on_list:
+            its_blind, its_share = _over_all(runs[_LISTED + back], sizes, its_leader)
+            both = blind_share * its_blind * _start_prior(look - back) + list_share * on_list
+            if both > best:
+                best, best_start, blind, share = both, look - back, its_blind, its_share
+                best_run[:], leader[:] = runs[_LISTED + back], its_leader
     return best, best_start, blind, share
+
+
+@kernel
+def _best_listed(runs: Any, ceilings: Any, look: int, sizes: Any, listed: Any, to_beat: float, leader: Any) -> Any:
+    """Returns the highest evidence over the list of a run, or 0 if none exceeds `to_beat`, and that run's index.
+
+    runs[k] starts k blocks before `look`, and ceilings[k] is the most that one listed payload can give it.
+    """
+    best, best_index = 0.0, 0
+    while ceilings.max() > _LEADING * to_beat:
+        index = int(ceilings.argmax())
+        ceilings[index], prior = 0, _start_prior(look - index)
+        floor = _LEADING * to_beat * len(listed) / prior
+        here = over_listed(runs[index], sizes, listed, floor, _PRECISION, leader)[0] * prior
+        if here > to_beat:
+            best, best_index, to_beat = here, index, here
+    return best, best_index
 
 
 @kernel
@@ -186,7 +210,7 @@ def weigh(
     factors, symbols = _block_factors(keyed, places, bets, len(sizes), base, blocks)
     evidence = np.zeros(blocks - first_look)
     findings, confidences, found = np.empty((len(evidence), 5), np.int64), np.zeros(len(evidence)), 0
-    runs = np.empty((3, len(sizes), VALUES))
+    runs = np.empty((_LISTED + REACH, len(sizes), VALUES))
     leader = np.empty(len(sizes), np.uint8)
     for look in range(first_look, blocks):
         best, best_start, blind, share = _look(factors, base, look, sizes, listed, shares, runs, leader)
@@ -215,7 +239,7 @@ def screen(
 ) -> Any:
     """Returns the highest evidence of each of some whole texts, or the first that is `enough`."""
     highest, leader = np.zeros(len(lengths)), np.empty(len(sizes), np.uint8)
-    runs = np.empty((3, len(sizes), VALUES))
+    runs = np.empty((_LISTED + REACH, len(sizes), VALUES))
     for text, length in enumerate(lengths):
         own = slice(counts[text], counts[text + 1])
         factors, _ = _block_factors(keyed[own], places[own], bets[own], len(sizes), 0, -(-length // BLOCK))
@@ -235,15 +259,19 @@ def _confidence(
     A listed payload takes the place of the blind leader if its prior makes it the likelier.
     """
     blind_share, list_share = shares
-    leading, total = blind_share * share * blind, blind_share * blind
+    confidence = blind_share * share * blind / (blind_share * blind + no_mark)
     if len(listed):
-        listed_leader, floor = leader.copy(), NEGLIGIBLE * (total + no_mark) * len(listed)
-        mean, largest = over_listed(run, sizes, listed, floor, listed_leader)
-        listed_leading = largest * (blind_share / sizes[:-1].prod() + list_share / len(listed))
-        total += list_share * mean
-        if listed_leading > leading:
-            leading, leader[:] = listed_leading, listed_leader
-    confidence = leading / (total + no_mark)
+        listed_leader, floor = leader.copy(), _NAMING_PRECISION * (blind_share * blind + no_mark) * len(listed)
+        listed_prior = blind_share / sizes[:-1].prod() + list_share / len(listed)
+        # A fuller sum can only lower the confidence, and is slow just where that is low already.
+        for precision in (_PRECISION, _NAMING_PRECISION):
+            mean, largest = over_listed(run, sizes, listed, floor, precision, listed_leader)
+            leading = max(blind_share * share * blind, listed_prior * largest)
+            confidence = leading / (blind_share * blind + list_share * mean + no_mark)
+            if confidence < PAYLOAD_CERTAINTY:
+                break
+        if listed_prior * largest > blind_share * share * blind:
+            leader[:] = listed_leader
     rivals, outvoted = np.zeros(len(sizes)), False
     for symbol in range(len(sizes)):
         for value in range(sizes[symbol]):
