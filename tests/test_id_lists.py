@@ -3,7 +3,7 @@
 import gc
 import hashlib
 import pickle
-import weakref
+import tracemalloc
 
 import msgspec
 import numpy as np
@@ -109,13 +109,21 @@ def test_a_kept_long_list_is_prepared_once(monkeypatch):
     assert len(prepared) == 1
 
 
-def test_a_replaced_long_list_is_not_kept_in_memory():
-    detector = Detector(Keyring([weave_key(), make_key("block")]), payloads=range(20_000))
-    (ids,) = map(weakref.ref, detector.lists.values())
-    detector.decoy()
-    del detector
-    gc.collect()
-    assert ids() is None
+def test_a_replaced_long_list_is_freed_at_once():
+    keyring, count = Keyring([weave_key(), make_key("block")]), 200_000
+    Detector(keyring, payloads=range(20_000))  # loads the kernels
+    gc.disable()
+    tracemalloc.start()
+    try:
+        detector = Detector(keyring, payloads=range(count))
+        detector.decoy()
+        in_use, _ = tracemalloc.get_traced_memory()
+        del detector
+        left, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert left < 4 * count < 16 * count < in_use
 
 
 @pytest.mark.parametrize("make", [make_key, weave_key, codebook_key])

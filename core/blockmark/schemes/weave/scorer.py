@@ -94,8 +94,9 @@ class WeaveScorer:
         count = int(self._sizes[:-1].prod())
         self._listed = _NO_LIST if question.issued is None else pattern.packed_symbols(question.issued.below(count))
         self._shares = (BLIND_SHARE, 1 - BLIND_SHARE) if len(self._listed) or question.list_lost else _BLIND
+        # It must not refer to `self`: that cycle would keep a replaced list in memory.
         self._payload_of = functools.lru_cache(1 << 16)(
-            lambda symbols: pattern.payload_of(symbols.to_bytes(len(self._sizes) - 1, "little"))
+            lambda symbols: pattern.payload_of(symbols.to_bytes(len(pattern.sizes) - 1, "little"))
         )
         largest_prior = BLIND_SHARE / count + (1 - BLIND_SHARE) / (len(self._listed) or count)
         needed = question.threshold / largest_prior / FIRST_BLOCK_PRIOR
