@@ -17,6 +17,11 @@ groups:
         expr: sum(increase(blockmark_decoy_trials_total[1h]))
       - record: blockmark:decoy_hits:increase1h
         expr: sum by (level) (increase(blockmark_decoy_hits_total[1h]))
+      - record: job:blockmark_processes:count
+        expr: count by (job) (up{job=~"blockmark-(processor|worker)"})
+      # Old and new processes overlap during a restart, so only a number that lasts counts as usual.
+      - record: job:blockmark_processes:min5m
+        expr: min_over_time(job:blockmark_processes:count[5m])
 
       # Copies of one false alarm are all flagged, so this counts distinct texts. The first term is a floor,
       # and the second keeps the false alarms that alpha 1e-6 allows from reaching it at any volume.
@@ -88,14 +93,23 @@ groups:
         expr: sum by (kind) (increase(blockmark_evictions_total[10m])) > 0
         labels: {severity: warning}
         annotations:
-          summary: Streams or authors are being ended early for lack of room
+          summary: Streams, authors or alerts are being given up early for lack of room
           runbook: dashboards/RUNBOOK.md#blockmarkevicting
 
-      # A process that is found by DNS vanishes instead of going down, hence the second part of these two.
+      - alert: BlockmarkDiskFull
+        expr: sum by (instance) (blockmark_disk_full) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The stored state cannot grow, so events are refused or old results are dropped
+          runbook: dashboards/RUNBOOK.md#blockmarkdiskfull
+
+      # A process that is found by DNS vanishes instead of going down. So these two also fire on fewer than usual.
       - alert: BlockmarkProcessorDown
         expr: |
           up{job="blockmark-processor"} == 0
-          or (count(last_over_time(up{job="blockmark-processor"}[1d])) unless count(up{job="blockmark-processor"}))
+          or max(max_over_time(job:blockmark_processes:min5m{job="blockmark-processor"}[1d]))
+             > (count(up{job="blockmark-processor"}) or vector(0))
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -105,7 +119,8 @@ groups:
       - alert: BlockmarkWorkerDown
         expr: |
           up{job="blockmark-worker"} == 0
-          or (count(last_over_time(up{job="blockmark-worker"}[1d])) unless count(up{job="blockmark-worker"}))
+          or max(max_over_time(job:blockmark_processes:min5m{job="blockmark-worker"}[1d]))
+             > (count(up{job="blockmark-worker"}) or vector(0))
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -139,5 +154,5 @@ groups:
         for: 2m
         labels: {severity: warning}
         annotations:
-          summary: The keyring file cannot be used, so the old keys are still in force
+          summary: A keyring, a key or an issued list cannot be used
           runbook: dashboards/RUNBOOK.md#blockmarkkeyringbroken

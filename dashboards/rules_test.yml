@@ -249,7 +249,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations:
-              summary: The keyring file cannot be used, so the old keys are still in force
+              summary: A keyring, a key or an issued list cannot be used
               runbook: dashboards/RUNBOOK.md#blockmarkkeyringbroken
 
   - name: no evictions are silent, and one fires
@@ -264,5 +264,42 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, kind: stream}
             exp_annotations:
-              summary: Streams or authors are being ended early for lack of room
+              summary: Streams, authors or alerts are being given up early for lack of room
               runbook: dashboards/RUNBOOK.md#blockmarkevicting
+
+  - name: a rolling restart onto new addresses is silent, and two of three processors that vanish fire
+    interval: 1m
+    input_series:
+      - series: 'up{job="blockmark-processor",instance="a"}'
+        values: 1x50
+      - series: 'up{job="blockmark-processor",instance="b"}'
+        values: 1x30 stale
+      - series: 'up{job="blockmark-processor",instance="c"}'
+        values: 1x12 stale
+      - series: 'up{job="blockmark-processor",instance="c again"}'
+        values: _x10 1x20 stale
+    alert_rule_test:
+      - {alertname: BlockmarkProcessorDown, eval_time: 17m, exp_alerts: []}
+      - {alertname: BlockmarkProcessorDown, eval_time: 29m, exp_alerts: []}
+      - alertname: BlockmarkProcessorDown
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: A processor does not answer
+              runbook: dashboards/RUNBOOK.md#blockmarkprocessordown
+
+  - name: a disk with room is silent, and a full one fires
+    interval: 1m
+    input_series:
+      - series: 'blockmark_disk_full{instance="a"}'
+        values: 0x10 1x10
+    alert_rule_test:
+      - {alertname: BlockmarkDiskFull, eval_time: 9m, exp_alerts: []}
+      - alertname: BlockmarkDiskFull
+        eval_time: 14m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a}
+            exp_annotations:
+              summary: The stored state cannot grow, so events are refused or old results are dropped
+              runbook: dashboards/RUNBOOK.md#blockmarkdiskfull

@@ -115,6 +115,8 @@ def test_a_wave_of_marked_posts_reaches_the_webhook_and_every_panel_has_data(dep
 
     for panel in json.loads((DASHBOARDS / "grafana/dashboards/blockmark.json").read_text())["panels"]:
         for target in panel["targets"]:
+            # Grafana would otherwise sort the buckets' counts into buckets of its own.
+            assert target.get("format") != "heatmap" or panel["options"]["calculate"] is False
             assert query(target["expr"]), panel["title"]
     # promtool's tests make up their series, so only this shows that the rules name real metrics.
     for name in set(re.findall(r"\bblockmark_\w+", (DASHBOARDS / "rules.yml").read_text())):
