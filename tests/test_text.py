@@ -49,6 +49,20 @@ def test_a_token_is_placed_alike_by_section_and_in_one_pass(name, text, section,
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@given(some=st.lists(texts, max_size=3), longest=st.sampled_from([7, 60, 700]))
+def test_a_long_text_read_in_several_calls_gives_the_tokens_and_places_of_one(name, some, longest):
+    reader, batch = reader_for(load_tokenizer(name)), [*some, HUMAN[:1100]]
+
+    def read():
+        tokens, bounds = reader.read_whole(batch)
+        return tokens.tolist(), bounds, [reader.read(Cursor(), text, final=True)[1].tolist() for text in some]
+
+    at_once = read()
+    with mock.patch("blockmark.text.reader._SECTION", longest):
+        assert read() == at_once
+
+
+@pytest.mark.parametrize("name", FAMILIES)
 def test_ordinary_text_gets_the_reference_tokens(name):
     tokenizer, text = load_tokenizer(tokenizer_name(name)), fold(HUMAN[:20_000] + "这是一个句子，还有一个。" * 80)[0]
     assert (

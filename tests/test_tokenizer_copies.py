@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from blockmark import ConfigError, Detector, Keyring, Session
 from blockmark.text.tokenizer import TokenizerRef, load_tokenizer
-from tests.conftest import GPT2, SMOL, make_key
+from tests.conftest import GPT2, SMOL, make_key, marked_text
 
 # SmolLM2 keeps the white space before a digit in one token, and its copy does not.
 TEXT = "Steps:" + "\n\n1. Mix  2 eggs" * 20
@@ -83,3 +83,14 @@ def test_a_faithful_copy_with_a_padding_token_stands_in(tmp_path):
 
 def test_what_keys_store_of_a_splitting_never_changes():
     assert load_tokenizer(GPT2).ref.splitting == "a9115c221dcc55afc5ad9a46197615089f5c1ff7127c885611ea9d41c009a547"
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_keys_for_an_original_and_for_its_copy_each_read_in_their_own_way(saved_again, order):
+    keys = [make_key("original", SMOL), make_key("copy", saved_again)][::order]
+    detector = Detector(Keyring(keys))
+    for key in keys:
+        text = TEXT + marked_text(key, 3)
+        stream = detector.stream()
+        stream.feed(text)
+        assert stream.close().tokens == detector.detect(text).tokens == Detector(Keyring([key])).detect(text).tokens

@@ -62,9 +62,7 @@ class Detector:
         """None under the calibrated rule."""
         self._issued = payloads if isinstance(payloads, Issued) else Issued(payloads, keyring)
         self._tokenizers = tuple(tokenizers)
-        self._readers = {
-            key.tokenizer.fingerprint: reader_for(find_tokenizer(key.tokenizer, tokenizers)) for key in keys
-        }
+        self._readers = {_tape_name(key): reader_for(find_tokenizer(key.tokenizer, tokenizers)) for key in keys}
         self._checks = {key.id: self._check_under(key, self._issued.lists.get(key.issuer)) for key in keys}
         self.lists: Mapping[str, IdList] = {
             check.issued.digest: check.issued for check in self._checks.values() if check.issued is not None
@@ -88,7 +86,7 @@ class Detector:
 
     def _check_under(self, key: Key, issued: IdList | None, *, list_lost: bool = False) -> Check:
         question = Question(threshold=len(self.keys) / self.alpha, issued=issued, paper=self.paper, list_lost=list_lost)
-        return check_for(key, self._readers[key.tokenizer.fingerprint], question)
+        return check_for(key, self._readers[_tape_name(key)], question)
 
     def decoy(self) -> "Detector":
         """Returns a detector with the same settings and lists under new random keys, so all that it flags is false."""
@@ -159,7 +157,7 @@ class Detector:
     def _detect_texts(self, texts: list[str]) -> list[Result]:
         if not texts:
             return []
-        encoded = {reader: reader.read_whole(texts) for reader in self._readers.values()}
+        encoded = {reader: reader.read_whole(texts) for reader in dict.fromkeys(self._readers.values())}
         counts = [np.diff(bounds) for _, bounds in encoded.values()]
         blank = self._blank_results
         results = [blank[count] for count in np.minimum(counts[0], len(blank) - 1).tolist()]
@@ -182,7 +180,7 @@ class Detector:
         tracks: dict[str, Track | None] = {
             key_id: Track(list_digest=_list_digest(check)) for key_id, check in self._checks.items()
         }
-        return Progress(tracks, {fingerprint: Tape() for fingerprint in self._readers})
+        return Progress(tracks, {name: Tape() for name in self._readers})
 
     def advance(
         self, progress: Progress, piece: Content, *, final: bool = False, kept_lists: Mapping[str, IdList] = _NO_LISTS
@@ -207,7 +205,7 @@ class Detector:
         if not final and not any(fresh):
             return []
         for name, tape in progress.tapes.items():
-            needs = (track.needs_from for check, track in live if check.key.tokenizer.fingerprint == name)
+            needs = (track.needs_from for check, track in live if _tape_name(check.key) == name)
             tape.forget_before(min(needs, default=tape.count))
         checks = [check for check, _ in live]
         last = [readings.pop() for readings in fresh] if final else []
@@ -251,7 +249,7 @@ class Detector:
 
     @staticmethod
     def _read(check: Check, track: Track, progress: Progress, final: bool) -> list[Reading]:
-        tape = progress.tapes[check.key.tokenizer.fingerprint]
+        tape = progress.tapes[_tape_name(check.key)]
         if not final and tape.count // check.scorer.block_length == track.reading.blocks:
             return []
         window = tape.window("text" if progress.is_text else "tokens")
@@ -303,6 +301,11 @@ class Detector:
         if self._issued.lacks(check.key.issuer, payload) and (check.issued is None or payload not in check.issued):
             return None
         return payload
+
+
+def _tape_name(key: Key) -> str:
+    """Keys share a text's tokens only if their tokenizers have one vocabulary and split text alike."""
+    return key.tokenizer.fingerprint + (key.tokenizer.splitting or "")
 
 
 def _list_digest(check: Check) -> str:

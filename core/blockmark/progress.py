@@ -61,7 +61,7 @@ class Progress(msgspec.Struct, array_like=True):
     tracks: dict[str, Track | None]
     """By key id: the keys that the text opened with, which share alpha equally. None for one that it lost."""
     tapes: dict[str, Tape]
-    """By tokenizer fingerprint."""
+    """One for each way in which the keys' tokenizers read the text."""
     is_text: bool | None = None
 
     def expect(self, piece: Sized) -> None:

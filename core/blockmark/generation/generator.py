@@ -95,7 +95,7 @@ class Generator:
 
     def has_key_in(self, keyring: Keyring) -> bool:
         fingerprint = self.tokenizer.ref.fingerprint
-        return any(key.status == "active" and key.tokenizer.fingerprint == fingerprint for key in keyring.keys)
+        return any(key.can_mark and key.tokenizer.fingerprint == fingerprint for key in keyring.keys)
 
     def encode_prompt(self, prompt: str) -> list[int]:
         """Returns a prompt's tokens. Raises InputError if it is empty or does not fit the model's context."""

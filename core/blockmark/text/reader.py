@@ -31,8 +31,11 @@ _ANCHOR = "a"
 # What may follow trailing white space: it is split differently before a letter, a digit and more white space.
 _FOLLOWERS = "a1"
 _REMEMBERED_WORDS = 1 << 14
-# In characters. A long text's tokens are placed one such section at a time.
+# In characters. A long text is read, and its tokens are placed, one such section at a time. Regular expressions and
+# tokenizers would otherwise keep other threads waiting.
 _SECTION = 1 << 12
+# Texts of up to this many sections are still read together, which is quicker.
+_BATCHED_SECTIONS = 16
 
 Places = NDArray[np.int64]
 
@@ -69,8 +72,12 @@ class Reader:
 
     def read_whole(self, texts: Sequence[str]) -> tuple[Tokens, list[int]]:
         """Returns the tokens that `read` would give for each text, as `Tokenizer.encode` returns them."""
-        if max(map(len, texts), default=0) <= LONGEST_RUN:
+        longest = max(map(len, texts), default=0)
+        if longest <= LONGEST_RUN:
             return self.tokenizer.encode([fold(text)[0] for text in texts])
+        if longest > _BATCHED_SECTIONS * _SECTION:
+            rows = [self.read(Cursor(), text, final=True, placed=False)[0] for text in texts]
+            return np.concatenate(rows), list(itertools.accumulate(map(len, rows), initial=0))
         parts: list[str] = []
         first_parts = [0]
         for text in texts:
@@ -85,6 +92,13 @@ class Reader:
 
     def read(self, cursor: Cursor, piece: str, *, final: bool, placed: bool = True) -> tuple[Tokens, Places]:
         """Advances `cursor`. Returns the tokens that are now certain and, if `placed`, the character that ends each."""
+        if len(piece) > _SECTION:
+            starts = range(0, len(piece), _SECTION)
+            parts = [
+                self.read(cursor, piece[at : at + _SECTION], final=final and at == starts[-1], placed=placed)
+                for at in starts
+            ]
+            return np.concatenate([tokens for tokens, _ in parts]), np.concatenate([ends for _, ends in parts])
         text = cursor.waiting + piece
         forced, last_cut = self._find_cuts(text)
         ready = len(text) if final else last_cut
