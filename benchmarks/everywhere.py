@@ -18,9 +18,8 @@ from blockmark import Detector, Keyring
 from blockmark.text.tokenizer import load_tokenizer
 from blockmark_eval.methods import parse_method
 from blockmark_stream.broker.records import pack
-from blockmark_stream.events import Fields
-from blockmark_stream.pipeline import Pipeline
-from blockmark_stream.streams import Streams
+from blockmark_stream.records.fields import Fields
+from blockmark_stream.step import States, Step
 from dev.deployment import BLOCKMARK
 from dev.local_kafka import LocalKafka
 
@@ -116,7 +115,7 @@ def processor(folder, kafka, detector):
                 records, updates = list(pack(zip(batch, map(encode, events), strict=True))), len(events)
             else:
                 records = [(str(event["id"]), encode(event)) for event in events]
-                updates = len(Pipeline(detector).step(Streams(), batch).updates)
+                updates = len(Step(detector).apply(States(), batch).updates)
             return updates / rig.work_off(records, updates)[0]
 
         yield run

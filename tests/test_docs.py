@@ -20,7 +20,7 @@ from tests.test_weave import weave_key
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "dashboards" / "RUNBOOK.md"]
 # What each command that keeps running prints once it works. test_install.py installs, and Docker is not run.
-READY = {"serve": "listening on", "worker": "reading prompts", "tail": ""}
+READY = {"serve": "listening on", "worker": "reading prompts", "tail": "the test's alert"}
 NOT_RUN = re.compile(r"$|make |pip |.*docker")
 # These shorten the runs without touching their command lines.
 SHORT = {
@@ -65,6 +65,8 @@ def test_commands(page, folder, kafka):
         ):
             words = shlex.split(line, comments=True)
             if words[0] == "blockmark" and words[1] in READY:
+                if words[1] == "tail":
+                    deployment.produce([(None, {"id": READY["tail"]})], words[words.index("--topic") + 1])
                 service = deployment.start(words, env).wait_for(READY[words[1]])
                 address = Api(service).address if words[1] == "serve" else address
                 continue

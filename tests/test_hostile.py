@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from blockmark_stream.events import MAX_EVENTS, MAX_PIECE, MAX_RECORD_BYTES
+from blockmark_stream.records.events import MAX_EVENTS, MAX_PIECE, MAX_RECORD_BYTES
 from dev.deployment import BLOCKMARK
 from tests.conftest import json_lines, marked_text
 

@@ -49,6 +49,10 @@ def test_a_wheel_detects_without_torch_offline_and_read_only(folder, keys_file, 
     call(*UV, "build", "--wheel", "--out-dir", ".", "source")
     install(*folder.glob("*.whl"))
     assert not list(folder.glob("env/lib/*/site-packages/torch"))
+    refused = subprocess.run(
+        ["env/bin/blockmark", "serve", "--keys", keys_file, "--broker", "127.0.0.1:9"], capture_output=True
+    )
+    assert (refused.returncode, b"install blockmark[kafka]" in refused.stderr) == (2, True)
     assert len(list(folder.glob("env/lib/*/site-packages/blockmark_stream/web/page/*"))) == 4
     for path in (folder, *(path for path in folder.rglob("*") if path.is_dir() and not path.is_symlink())):
         path.chmod(0o555)
@@ -72,3 +76,14 @@ def test_a_git_url_with_the_generate_extra_marks_and_detects(folder):
     options = ["--keys", "keys.json", "--model", "distilbert/distilgpt2", "--min-tokens", 120, "--max-tokens", 120]
     marked = call("env/bin/blockmark", "generate", *options, "--payload", 7, "-", input=b"The council met to\n")
     assert json.loads(call("env/bin/blockmark", "detect", "--keys", "keys.json", "-", input=marked))["payload"] == 7
+
+
+@pytest.mark.parametrize("extras", ["", "[generate]"])
+def test_it_resolves_beside_vllm_and_holds_back_none_of_its_libraries(folder, extras):
+    def resolved(*requirements):
+        lines = call(*UV, "pip", "compile", "--no-header", "--no-annotate", "-", input="\n".join(requirements).encode())
+        return dict(line.split("==") for line in lines.decode().splitlines() if "==" in line)
+
+    alone, beside = resolved("vllm==0.36.0"), resolved("vllm==0.36.0", f"./source{extras}")
+    for name in ("click", "huggingface-hub", "transformers"):
+        assert beside[name] == alone[name]

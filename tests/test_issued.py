@@ -5,10 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blockmark import ConfigError, Detector, Keyring
-from blockmark_stream.events import Event
-from blockmark_stream.issued import read_issued
-from blockmark_stream.pipeline import Pipeline
-from blockmark_stream.streams import Streams
+from blockmark_stream.inputs.issued import read_issued
+from blockmark_stream.records.events import Event
+from blockmark_stream.step import States, Step
 from dev.local_kafka import wait_until
 from tests.conftest import marked_text, pieces
 
@@ -51,11 +50,11 @@ def test_any_file_gives_ids_or_a_clear_error(tmp_path, content):
 
 
 def test_a_list_is_stored_once_and_only_while_a_stream_needs_it(keyring):
-    streams, stored = Streams(), {}
+    states, stored = States(), {}
 
     def step(issued, *events):
-        for name in Pipeline(Detector(keyring, payloads=issued)).step(streams, list(events)).changed:
-            stored[name] = streams.stored(name)
+        Step(Detector(keyring, payloads=issued)).apply(states, events)
+        stored.update(states.take_changes())
         return sorted(state for state in stored.values() if state and state.startswith(b"["))
 
     assert step([1, 2], Event("a", "x", "", seq=0), Event("b", "x", "", seq=0)) == [b"[1,2]"]

@@ -6,10 +6,11 @@ import multiprocessing
 import time
 
 from blockmark import Detector, Keyring
-from blockmark_stream import embedded, parallel
-from blockmark_stream.events import Fields
-from blockmark_stream.pipeline import Pipeline
-from blockmark_stream.updates import encode
+from blockmark_stream.inputs.files import event_chunks
+from blockmark_stream.records.fields import Fields
+from blockmark_stream.runners import parallel
+from blockmark_stream.runners.files import FileRunner
+from blockmark_stream.step import Step
 from tests.conftest import human_text, json_lines, marked_text, pieces, run
 from tests.test_weave import weave_key
 
@@ -22,20 +23,23 @@ def traffic(key, count):
     return records
 
 
-def test_helpers_change_nothing_even_if_one_dies(key, tmp_path):
+def step_for(keyring):
+    return Step(Detector(keyring), passed=["lang"])
+
+
+def test_helpers_change_nothing_even_if_one_dies(key, tmp_path, monkeypatch):
     keyring, fields, path = Keyring([key, weave_key()]), Fields(passed=["lang"]), tmp_path / "posts.jsonl"
     path.write_bytes(json_lines(traffic(key, 3000)))
-    pipeline, used, helped = Pipeline(Detector(keyring), passed=fields.passed), [], []
-    chunks = itertools.cycle(embedded.read_chunks([str(path)], "auto", fields))
+    job, used, read_here = parallel.Job(functools.partial(step_for, keyring), fields, every_update=True), [], []
+    chunks, events_of = itertools.cycle(event_chunks([str(path)], "auto", fields)), parallel.events_of
+    monkeypatch.setattr(parallel, "events_of", lambda chunk, fields: read_here.append(1) or events_of(chunk, fields))
 
     def lines(chunks, helpers):
-        work = parallel.share_out(chunks, pipeline, fields, functools.partial(Detector, keyring), helpers)
-        for _, output in embedded.run(pipeline, ((item, 0) for item in work)):
-            helped.extend([output] * bool(output.lines))
-            yield from [*output.lines.splitlines(), *map(encode, [*output.updates, *output.rejections])]
+        for printout in parallel.print_chunks(chunks, job, FileRunner(job.build_step()), helpers):
+            yield from [*printout.lines.splitlines(), *printout.rejections]
 
     def eventful():
-        while len(helped) < 8:
+        while len(used) - len(read_here) < 12:  # the helper has read the others, or is about to
             assert len(used) < 300
             time.sleep(0.1)
             used.append(next(chunks))

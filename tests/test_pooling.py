@@ -1,14 +1,16 @@
 """Evidence pooled by author, through each interface."""
 
+import json
+
 import pytest
 
 from blockmark import Detector, Keyring
-from blockmark_stream.authors import AuthorPost, Authors
-from blockmark_stream.pipeline import Limits, Pipeline
-from blockmark_stream.pooling import pool
+from blockmark_stream.records.events import AuthorPost
+from blockmark_stream.step import Limits, States, Step
 from dev.deployment import Api
 from dev.local_kafka import wait_until
-from tests.conftest import human_text, json_lines, pieces, run
+from tests.conftest import HUMAN, human_text, json_lines, make_key, pieces, run
+from tests.test_step import Run
 from tests.test_weave import as_text, weave_key, woven
 
 
@@ -43,14 +45,32 @@ def test_detect_gives_a_result_for_each_author(key, keyring, tmp_path):
 
 
 def test_a_replay_adds_nothing_and_silent_or_surplus_authors_get_a_final_update(key, keyring):
-    pipeline, authors = Pipeline(Detector(keyring), Limits(remember_authors=10, max_authors=2)), Authors()
+    step, states = Step(Detector(keyring), Limits(remember_authors=10, max_authors=2)), States()
     posts = [AuthorPost("ann", woven(key, 41, 14, seed=n), offset=n) for n in range(80)]
-    assert len(pool(pipeline, authors, posts).alerts) == 1
-    assert pool(pipeline, authors, posts).updates == []
-    crowd = pool(pipeline, authors, [AuthorPost(name, "hello") for name in "bc"])
-    assert [(update.id, update.posts) for update in crowd.updates if update.final] == [("ann", 80)]
-    assert crowd.evicted == 1
-    assert [update.verdict for update in pool(pipeline, authors, [], now=10).updates] == ["too_short"] * 2
+    assert len(step.apply(states, posts).alerts) == 1
+    assert step.apply(states, posts).updates == []
+    crowd = step.apply(states, [AuthorPost(name, "hello") for name in "bc"])
+    assert [(update.subject.name, update.posts) for update in crowd.updates if update.result.final] == [("ann", 80)]
+    assert crowd.evicted == {"author": 1}
+    assert [update.result.verdict for update in step.apply(states, [], silence=10).updates] == ["too_short"] * 2
+
+
+@pytest.mark.parametrize("make", [weave_key, make_key], ids=["a weave key is left", "a block key is left"])
+def test_an_authors_final_update_does_not_accuse_under_a_revoked_key(key, make):
+    pooled = Run(Detector(Keyring([key, make("next")]))).feed(short_posts(key)[::2])
+    assert pooled.updates[-1]["verdict"] == "watermarked"
+    pooled.detector = Detector(Keyring([make("next")]))
+    expected = {"author": "ann", "final": True, "verdict": "not_detected", "key_id": None, "tokens": 140}
+    assert pooled.end().updates[-1].items() >= expected.items()
+
+
+@pytest.mark.parametrize("revoked", [False, True])
+def test_an_author_who_is_caught_under_a_new_key_raises_a_new_alert(key, keyring, revoked):
+    pooled, new = Run(Detector(keyring)).feed(short_posts(key, 30)[::2]), weave_key("next")
+    pooled.detector = Detector(Keyring([new] if revoked else [key, new]))
+    pooled.feed(short_posts(new, 12)[::2]).feed(short_posts(key, 35)[60::2])
+    assert [(a["key_id"], a["verdict"]) for a in pooled.alerts] == [(key.id, "watermarked"), (new.id, "watermarked")]
+    assert len({alert["alert_id"] for alert in pooled.alerts}) == 2
 
 
 def assert_pooled_and_erasable(api):
@@ -95,9 +115,21 @@ def test_on_kafka_the_pool_survives_a_kill_and_a_rebalance(deployment, key):
 
 
 def test_an_author_with_half_of_the_traffic_does_not_hold_up_the_rest(deployment, key):
-    deployment.create_topics().processor().wait_for("processing")
-    flood = [{"author": "busy" if n % 2 else f"user {n}", "text": human_text(n, 60)} for n in range(4000)]
-    deployment.produce((None, post) for post in [*flood[:2000], *short_posts(key), *flood[2000:]])
-    (alert,) = wait_until(lambda: deployment.read("alerts"), "the alert")
-    assert alert["author"] == "ann"
-    wait_until(lambda: len({update.get("author") for update in deployment.read("updates")}) == 2004, "every author")
+    """The delay is counted in the busy author's posts, which makes it the same on a slow machine and a quick one."""
+    busy = [{"author": "busy", "text": HUMAN[50 * n :][:1500]} for n in range(4000)]
+    others = [{"author": f"user {n}", "text": human_text(n, 60)} for n in range(4000)]
+    flood = [(None, post) for pair in zip(busy, others, strict=True) for post in pair]
+    # Each post alone names the id, so the first alert must, whichever is pooled first.
+    marked = [(None, {"author": "ann", "text": as_text(woven(key, 41, 100, seed=seed))}) for seed in range(3)]
+    deployment.create_topics().produce([*flood[:400], *marked, *flood[400:]], **{"sticky.partitioning.linger.ms": 0})
+    deployment.processor()
+
+    def pooled():
+        records = deployment.raw(deployment.broker.topic("updates"))
+        found = [(json.loads(record.value).get("author"), record.timestamp) for record in records]
+        return found if sum(author is not None for author, _ in found) == 8003 else None
+
+    updates = wait_until(pooled, "every post to be pooled")
+    (alert,) = (r for r in deployment.raw(deployment.broker.topic("alerts")) if r.key == b"ann")
+    assert json.loads(alert.value).items() >= {"author": "ann", "payload": 41, "posts": 1}.items()
+    assert sum(author == "busy" and time <= alert.timestamp for author, time in updates) < len(busy) / 3

@@ -1,1 +1,1 @@
-"""Events, the pipeline step that turns them into updates, and the shells around it."""
+"""Blockmark's commands and services. docs/architecture.md follows one event through them."""

@@ -1,3 +1,4 @@
+import itertools
 import json
 import time
 
@@ -9,7 +10,7 @@ from kafka import KafkaAdminClient, KafkaProducer
 from blockmark import InputError, Keyring
 from blockmark_stream.broker.producer import Producer
 from blockmark_stream.broker.topics import changelog_of
-from dev.deployment import compare_with_detect
+from dev.deployment import Api, compare_with_detect
 from dev.local_kafka import wait_until
 from tests.conftest import HUMAN, human_text, json_lines, make_key, marked_text, marked_tokens, pieces, run
 
@@ -180,3 +181,60 @@ def test_the_keyring_reloads_and_a_broken_one_leaves_the_old_in_use(deployment, 
     Keyring([msgspec.structs.replace(key, status="revoked"), new]).save(deployment.keys)
     assert deployment.finals(len(sent))["waits"]["key_id"] == new.id
     assert found_under(key) is None
+
+
+def test_records_stamped_ahead_of_a_backlog_close_no_stream(deployment, key):
+    topic = f"{deployment.prefix}-backlog"
+    deployment.create_platform_topics(topic)
+    client, an_hour_ago = deployment.client(), int(time.time() - 3600)
+    streams = [pieces(str(number), marked_text(key, number, seed=number), 200) for number in range(12)]
+    for second, events in enumerate(itertools.zip_longest(*streams)):
+        for event in filter(None, events):
+            client.produce(topic, json.dumps(event), event["id"], 0, timestamp=(an_hour_ago + second) * 1000)
+        for _ in range(20):
+            client.produce(
+                topic, '{"id": "ahead", "text": "x"}', None, 0, timestamp=(an_hour_ago + 600 + second) * 1000
+            )
+    client.flush()
+    deployment.processor("--topic", topic)
+    finals = deployment.finals(13)
+    assert [(finals[str(number)]["payload"], finals[str(number)]["incomplete"]) for number in range(12)] == [
+        (number, False) for number in range(12)
+    ]
+
+
+FRAME = b"\0\0\0\0\x07"
+# Each key of a record with no value, with the id that it deletes, or None if it is rejected.
+TOMBSTONES = {
+    b"plain": "plain",
+    b'"quoted \\u00e9"': "quoted é",
+    b"12": "12",
+    FRAME + b'"framed"': "framed",
+    FRAME + b"13": "13",
+    b'{"id": 14}': "14",
+    b'{"schema": {"type": "string"}, "payload": "wrapped"}': "wrapped",
+    FRAME + b'{"id": "framed object"}': "framed object",
+    b'"half a quote': '"half a quote',
+    b'{"user": 15}': None,
+    FRAME + b"\x08avro": None,
+    (16).to_bytes(8): None,
+    b"caf\xe9": None,
+    b"x" * 2000: None,
+    None: None,
+}
+
+
+def test_a_tombstone_erases_the_id_that_its_key_spells_or_is_rejected(deployment):
+    deployment.partitions = 1
+    api = Api(deployment.create_topics().processor("--port", 0)).ready()
+    deployment.produce(
+        [(FRAME + b'"framed"', {"id": "framed", "seq": 0, "text": "x"}), *((k, None) for k in TOMBSTONES)]
+    )
+    rejected = [offset for offset, name in enumerate(TOMBSTONES.values(), 1) if name is None]
+    rejections = wait_until(lambda: len(found := deployment.read("rejected")) >= len(rejected) and found, "rejections")
+    assert [int(rejection["origin"].rpartition(":")[2]) for rejection in rejections] == rejected
+    # Our own deletions are never taken for JSON.
+    assert api.call("DELETE", "/v1/streams/%22quotes%22")[0] == 204
+    expected = [*filter(None, TOMBSTONES.values()), '"quotes"', '"quotes"']
+    wait_until(lambda: len(deployment.read("updates")) >= len(expected), "the erasures")
+    assert [update["id"] for update in deployment.read("updates")] == expected

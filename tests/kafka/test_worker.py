@@ -7,8 +7,8 @@ import pytest
 from blockmark import Keyring
 from blockmark.generation import Generator, Sampling
 from blockmark_stream.broker import worker
+from blockmark_stream.inputs.reloading import Reloading
 from blockmark_stream.monitoring.metrics import WorkerMetrics
-from blockmark_stream.reloading import Reloading
 from dev.local_kafka import wait_until
 from tests.conftest import make_key
 from tests.test_codebook import codebook_key
@@ -21,7 +21,7 @@ def start_worker(deployment):
     stop, threads = threading.Event(), []
 
     def start(generator):
-        keyrings = Reloading(deployment.keys, lambda keyring: keyring, generator.has_key_in)
+        keyrings = Reloading([deployment.keys], lambda keyring: keyring, generator.has_key_in)
         options = worker.WorkerOptions(deployment.prefix, batch_size=4, payload=5, send_tokens=False)
         running = worker.Worker(deployment.broker, generator, keyrings, options, WorkerMetrics())
         threads.append(threading.Thread(target=running.run, args=[stop]))

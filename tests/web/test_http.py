@@ -10,8 +10,7 @@ import pytest
 from openapi_spec_validator import validate
 
 from blockmark import Keyring
-from blockmark_stream.events import MAX_RECORD_BYTES
-from blockmark_stream.web.store import Retention, Store
+from blockmark_stream.records.events import MAX_RECORD_BYTES
 from dev.local_kafka import wait_until
 from tests.conftest import human_text, json_lines, marked_text, marked_tokens, pieces, run
 
@@ -95,15 +94,6 @@ def test_idle_streams_close_and_results_expire(serve, key):
     assert wait_until(lambda: (stream := api.stream("a"))["final"] and stream, "the timeout")["incomplete"]
     wait_until(lambda: api.stream("a") is None, "expiry")
     assert api.call("GET", "/v1/summary")[1]["alerts"] == []
-
-
-def test_the_store_keeps_the_newest_within_its_size():
-    store = Store(None, Retention(megabytes=1))
-    store.add_updates((str(number), time.time(), bytes(500), None) for number in range(10_000))
-    store.expire()
-    kept = store.newest("updates", 10_000)
-    assert 1000 < len(kept) < 2100
-    assert kept[0][0] == "9999"
 
 
 def test_check_scores_a_text_and_keeps_nothing(serve, key):

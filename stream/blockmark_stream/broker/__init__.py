@@ -1,1 +1,1 @@
-"""Kafka: the Faust processor, the generator worker, and a producer for users' own programs."""
+"""Talks to Kafka as a plain client, without Faust: connections, topics, the producer and the generator worker."""

@@ -11,7 +11,8 @@ from blockmark import InputError
 from blockmark_stream.broker.connection import Broker
 from blockmark_stream.broker.records import PACKED_BYTES, pack
 from blockmark_stream.broker.topics import MAX_MESSAGE_BYTES
-from blockmark_stream.events import MAX_RECORD_BYTES, Event, Fields
+from blockmark_stream.records.events import MAX_RECORD_BYTES, Event
+from blockmark_stream.records.fields import Fields
 
 
 class Producer:

@@ -2,15 +2,15 @@
 
 import codecs
 import contextlib
-import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
 
 from blockmark import InputError
-from blockmark_stream.authors import AuthorPost
-from blockmark_stream.events import MAX_ID_LENGTH, Batch, Event, Fields, Rejection
+from blockmark_stream.records.events import AuthorPost, Event, Rejection
+from blockmark_stream.records.fields import Fields
+from blockmark_stream.records.json_values import decode_record, lookup, read_name
 
 # An event's place in the log is its record's offset, then its own place in the record.
 INDEX_BITS = 23
@@ -37,7 +37,7 @@ def origin_of(record: Any) -> str:
 
 
 def json_of(value: bytes) -> bytes:
-    """A record's JSON. Raises InputError, with the format's name, if it is something else."""
+    """Returns a record's JSON. Raises InputError, with the format's name, if it is something else."""
     if value[:1] in (b"{", b"["):
         return value
     if value[:1] == b"\0" and value[_SCHEMA_HEADER : _SCHEMA_HEADER + 2] in (b'{"', b"[{"):
@@ -52,55 +52,78 @@ def json_of(value: bytes) -> bytes:
     raise InputError("unsupported_format", f"the record looks like {name}; only JSON can be read")
 
 
-def read_records(records: Iterable[Any], fields: Fields) -> Batch:
-    batch: Batch = []
-    now = time.time()
-    for record in records:
-        # A producer's clock that runs ahead must not close every other stream.
-        when = min(record.timestamp / 1000, now)
-        for index, item in enumerate(_items(record, fields), record.offset << INDEX_BITS):
-            if type(item) is Event:
-                item.time, item.offset = when, index
-                if (item.seq is not None or item.deleted) and not _is_keyed_by(record.key, item.id):
-                    message = "a record with pieces or a deletion must have their stream's id as its key"
-                    item = Rejection("wrong_key", message, item.origin, item.id)
-            batch.append(item)
-    return batch
-
-
-def read_posts(records: Iterable[Any]) -> list[AuthorPost]:
-    """Only processors write the authors topic. Anything else on it is passed over."""
-    posts = []
-    for record in records:
-        with contextlib.suppress(ValueError, TypeError):
-            post = _decode_post(record.value)
-            post.time, post.offset = record.timestamp / 1000, record.offset << INDEX_BITS
-            posts.append(post)
-    return posts
-
-
-def _items(record: Any, fields: Fields) -> Batch:
+def read_events(record: Any, fields: Fields, now: float) -> list[Event | Rejection]:
+    """Returns the events of one record of a source topic, each with its time and its place in the log."""
     origin = origin_of(record)
-    if record.value is None and record.key and len(record.key) <= MAX_ID_LENGTH:  # Kafka's own way to delete
-        return [Event(record.key.decode(errors="replace"), "", origin, deleted=True)]
     try:
-        return fields.parse(json_of(record.value or b""), origin)
+        if record.value is None:  # Kafka's own way to delete
+            items: list[Event | Rejection] = [Event(name_in_key(record.key, fields), "", origin, deleted=True)]
+        else:
+            items = fields.parse(json_of(record.value), origin)
     except InputError as error:
-        return [Rejection(error.code, error.message, origin)]
+        return [Rejection.of(error, origin)]
+    # A timestamp far in the future would stop the partition's clock until then.
+    stamp = min(record.timestamp / 1000, now)
+    for index, item in enumerate(items):
+        if type(item) is Event:
+            item.time, item.offset = stamp, (record.offset << INDEX_BITS) + index
+            if (item.seq is not None or item.deleted) and not _is_keyed_by(record.key, item.name, fields):
+                message = "a record with pieces or a deletion must have their stream's id as its key"
+                items[index] = Rejection("wrong_key", message, item.origin, item.name)
+    return items
 
 
-def _is_keyed_by(key: bytes | None, stream_id: str) -> bool:
-    """Any partitioner sends equal keys to one partition. A producer may write its keys as JSON."""
-    return key == stream_id.encode() or key == msgspec.json.encode(stream_id)
+def read_posts(record: Any, now: float) -> list[AuthorPost]:
+    """Only processors write the authors topic. Anything else on it is passed over."""
+    try:
+        post = _decode_post(record.value)
+    except (ValueError, TypeError):
+        return []
+    post.time, post.offset = min(record.timestamp / 1000, now), record.offset << INDEX_BITS
+    return [post]
+
+
+def name_in_key(key: bytes | None, fields: Fields) -> str:
+    """Returns the post that a record's key names: as plain text, or as JSON, bare or in Schema Registry's framing.
+
+    Raises InputError if that is not certain, since a guess could erase the wrong post.
+    """
+    key = key or b""
+    value: Any = None
+    with contextlib.suppress(InputError, UnicodeDecodeError):
+        if key.startswith(b"\0"):
+            value = decode_record(key[_SCHEMA_HEADER:])
+        else:
+            value = key.decode()
+            if key.startswith((b'"', b"{")):
+                value = decode_record(key)
+    if type(value) is dict:
+        # Kafka Connect wraps a key with its schema. A key's fields are seldom nested as the value's are.
+        value = value["payload"] if value.keys() == {"schema", "payload"} else value
+    if type(value) is dict:
+        nested = lookup(value, fields.id)
+        value = value.get(fields.id.rpartition(".")[2]) if nested is None else nested
+    if name := read_name(value, "key"):
+        return name
+    message = f"a record with no value deletes the id in its key, which must be text, or JSON with {fields.id!r}"
+    raise InputError("wrong_key", message)
+
+
+def _is_keyed_by(key: bytes | None, name: str, fields: Fields) -> bool:
+    """Any partitioner sends equal keys to one partition, in whichever way they spell the name."""
+    try:
+        return key == name.encode() or name_in_key(key, fields) == name
+    except InputError:
+        return False
 
 
 def pack(events: Iterable[tuple[Event, bytes]]) -> Iterator[tuple[bytes | None, bytes]]:
-    """Keys and values for events with their JSON. Whole posts share records, as do one stream's pieces."""
+    """Yields keys and values for events with their JSON. Whole posts share records, as do one stream's pieces."""
     by_key: dict[bytes | None, list[bytes]] = {}
     for event, encoded in events:
         # All that touches a stream's state must reach its partition.
-        keyed = event.seq is not None or event.deleted or (event.revision and event.id)
-        by_key.setdefault(event.id.encode() if keyed else None, []).append(encoded)
+        keyed = event.concerns_a_stream and event.name
+        by_key.setdefault(event.name.encode() if keyed else None, []).append(encoded)
     for key, items in by_key.items():
         groups: list[list[bytes]] = [[]]
         size = 0

@@ -11,7 +11,7 @@ from kafka.errors import GroupAuthorizationFailedError, KafkaError, NoError, Top
 
 from blockmark import ConfigError
 from blockmark_stream.broker.connection import DEFAULT_PARTITIONS, Broker
-from blockmark_stream.events import MAX_RECORD_BYTES
+from blockmark_stream.records.events import MAX_RECORD_BYTES
 
 # Room for a record of the largest size, with its key and framing.
 MAX_MESSAGE_BYTES = MAX_RECORD_BYTES + (1 << 16)

@@ -17,11 +17,12 @@ from blockmark.generation import Generator
 from blockmark_stream.broker.connection import Broker, BrokerError
 from blockmark_stream.broker.producer import Producer, StreamWriter
 from blockmark_stream.broker.records import json_of, origin_of
-from blockmark_stream.events import Rejection, decode_record, elements
+from blockmark_stream.inputs.reloading import Reloading
 from blockmark_stream.monitoring.metrics import WorkerMetrics
-from blockmark_stream.prompts import Prompt, read_prompt
-from blockmark_stream.reloading import Reloading
-from blockmark_stream.updates import encode
+from blockmark_stream.records.events import Rejection
+from blockmark_stream.records.json_values import decode_record, elements
+from blockmark_stream.records.prompts import Prompt, read_prompt
+from blockmark_stream.records.updates import encode
 
 TOKENS_PER_PIECE = 4
 _POLL_MILLISECONDS = 200
@@ -73,6 +74,7 @@ class Worker(ConsumerRebalanceListener):
         )
         self._revision = 0
         self._rebalances = 0
+        self._own_detector: Detector | None = None
 
     def on_partitions_revoked(self, revoked: Iterable[TopicPartition]) -> None:
         self._rebalances += 1
@@ -194,7 +196,7 @@ class Worker(ConsumerRebalanceListener):
 
     def _generate_batch(self, prompts: list[Prompt], keyring: Keyring, first_revision: int) -> None:
         texts = [
-            _Text(self._producer.stream(prompt.id, revision=revision))
+            _Text(self._producer.stream(prompt.name, revision=revision))
             for revision, prompt in enumerate(prompts, first_revision)
         ]
 
@@ -214,6 +216,7 @@ class Worker(ConsumerRebalanceListener):
     def _check_own_output(self, texts: list[str], payloads: list[int], keyring: Keyring) -> None:
         """Reads the decoded texts blind, as a processor would."""
         key = self._generator.key_in(keyring)
-        detector = Detector(Keyring([key]), tokenizers=[self._generator.name])
-        for result, payload in zip(detector.detect_batch(texts), payloads, strict=True):
+        if self._own_detector is None or self._own_detector.keys != [key]:
+            self._own_detector = Detector(Keyring([key]), tokenizers=[self._generator.name])
+        for result, payload in zip(self._own_detector.detect_batch(texts), payloads, strict=True):
             self._metrics.observe_text(key.id, payload, result)

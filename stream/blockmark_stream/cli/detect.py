@@ -3,20 +3,23 @@
 import functools
 import gc
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
 
 import click
 
 from blockmark import ConfigError, Keyring, PaperRule
 from blockmark.detector import Rule
 from blockmark.schemes.paper_rule import DEFAULT_SHIFTS
-from blockmark_stream import embedded, parallel, sources
 from blockmark_stream.cli import options
-from blockmark_stream.cli.options import DetectorSource, bundle, option
-from blockmark_stream.cli.output import write_lines, write_rejections
-from blockmark_stream.events import Batch, Event, Fields
-from blockmark_stream.pipeline import Limits, Output, Pipeline
-from blockmark_stream.updates import Update
+from blockmark_stream.cli.options import bundle, option
+from blockmark_stream.cli.output import write_bytes, write_rejections
+from blockmark_stream.inputs import files
+from blockmark_stream.inputs.detectors import DetectorSource
+from blockmark_stream.records.events import Batch, Rejection
+from blockmark_stream.records.fields import Fields
+from blockmark_stream.runners import parallel
+from blockmark_stream.runners.files import FileRunner, with_silences
+from blockmark_stream.step import Limits, Output, Step
 
 
 def _rule(rule: str, shifts: int | None, edit_rate: float | None, threshold: str | None) -> Rule:
@@ -56,48 +59,62 @@ def detect(
     source: DetectorSource,
     every_update: bool,
     rule: Rule,
-    form: sources.Format,
+    form: files.Format,
     fields: Fields,
     limits: Limits,
     jobs: int | None,
     inputs: tuple[str, ...],
 ) -> None:
     """Look for marks in JSON Lines, JSON, CSV or plain text files, or in a pipe (-)."""
-    sources.check_readable(inputs)
-    build = functools.partial(source.build, Keyring.load(source.keys_path), rule)
-    detector = build()
-    pipeline = Pipeline(detector, limits, fields.passed)
-    view = None
-    if sys.stdout.isatty():
-        from blockmark_stream.cli.view import ResultView
-
-        view = ResultView(detector)
+    files.check_readable(inputs)
+    keyring = Keyring.merged(map(Keyring.load, source.keys_paths))
+    source.read_lists(keyring)
+    job = parallel.Job(functools.partial(_step, source, keyring, rule, limits, fields.passed), fields, every_update)
+    runner = FileRunner(job.build_step())
+    chunks, live = files.event_chunks(inputs, form, fields), any(map(files.is_live, inputs))
     gc.freeze()  # or each collection walks through Numba's objects again
-    rejected = False
-    chunks = embedded.read_chunks(inputs, form, fields)
-    work: Iterable[tuple[Batch | Output, float]]
-    if any(map(sources.is_live, inputs)):
-        work = embedded.with_waits(embedded.events_of(chunk, fields) for chunk in chunks)
+    if sys.stdout.isatty():
+        rejections = _show(_outputs(runner, chunks, fields, live=live), job, runner.step)
+    elif live:
+        rejections = _print(job.printout(output) for _, output in _outputs(runner, chunks, fields, live=True))
     else:
-        helpers = 0 if view else (jobs or parallel.default_jobs()) - 1
-        work = ((item, 0) for item in parallel.share_out(chunks, pipeline, fields, build, helpers))
-    for batch, output in embedded.run(pipeline, work):
-        updates = [u for u in output.updates if isinstance(u, Update) and (every_update or u.final)]
-        if view is None:
-            write_lines(updates, output.lines)
-        else:
-            texts: dict[str, str | None] = {}
-            for event in batch:
-                if isinstance(event, Event):
-                    whole = event.content if isinstance(event.content, str) and event.seq is None else None
-                    texts[event.id] = None if event.id in texts else whole  # a reused id is ambiguous
-            for update in updates:
-                view.show(update, texts.get(update.id))
-        write_rejections(output.rejections)
-        rejected |= bool(output.rejections)
-    if view:
-        view.finish()
+        rejections = _print(parallel.print_chunks(chunks, job, runner, helpers=(jobs or parallel.default_jobs()) - 1))
+    rejected = False
+    for some in rejections:
+        write_rejections(some)
+        rejected |= bool(some)
     sys.exit(int(rejected))
+
+
+def _step(source: DetectorSource, keyring: Keyring, rule: Rule, limits: Limits, passed: Sequence[str]) -> Step:
+    return Step(source.build(keyring, rule), limits, passed)
+
+
+def _outputs(
+    runner: FileRunner, chunks: Iterator[files.Chunk], fields: Fields, *, live: bool
+) -> Iterator[tuple[Batch, Output]]:
+    batches = (files.events_of(chunk, fields) for chunk in chunks)
+    for batch, silence in with_silences(batches) if live else ((batch, 0.0) for batch in batches):
+        yield batch, runner.apply(batch, silence)
+    yield [], runner.finish()
+
+
+def _print(printouts: Iterator[parallel.Printout]) -> Iterator[list[Rejection]]:
+    """Writes updates for a program, and yields the rejections between them."""
+    for lines, rejections in printouts:
+        write_bytes(lines)
+        yield rejections
+
+
+def _show(outputs: Iterator[tuple[Batch, Output]], job: parallel.Job, step: Step) -> Iterator[list[Rejection]]:
+    """Shows updates to a person, and yields the rejections between them."""
+    from blockmark_stream.cli.view import ResultView
+
+    view = ResultView(step.detector)
+    for batch, output in outputs:
+        view.show_all(job.updates_to_print(output), batch)
+        yield output.rejections
+    view.finish()
 
 
 COMMANDS = [detect]

@@ -1,10 +1,9 @@
 """`blockmark evaluate` and `blockmark plan`."""
 
-import contextlib
 import functools
 import shlex
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,11 +18,12 @@ from blockmark_eval.cache import Cache
 from blockmark_eval.methods import parse_method
 from blockmark_eval.shares import table
 from blockmark_eval.synonyms import DEFAULT_WORDNET
-from blockmark_stream import sources
 from blockmark_stream.cli import options
 from blockmark_stream.cli.options import option
 from blockmark_stream.cli.output import printable, write_rejections
-from blockmark_stream.events import Event, Fields, Rejection
+from blockmark_stream.inputs import files
+from blockmark_stream.records.events import Event, Rejection
+from blockmark_stream.records.fields import Fields
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -31,14 +31,6 @@ if TYPE_CHECKING:
 FOLDER = click.Path(file_okay=False, path_type=Path)
 METHODS = ("block", "codebook", "weave")
 ATTACKS = ("clean", "first:64", "substitute", "insert", "delete", "mixed:0.2", "crop", "dilute")
-
-
-@contextlib.contextmanager
-def _needing(extra: str) -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise ConfigError(f"this needs {error.name}: install blockmark[{extra}]") from None
 
 
 def _progress() -> "Progress":
@@ -56,12 +48,11 @@ def _events(
     name: str, field: str, limit: int, rejections: list[Rejection], passed: tuple[str, ...] = ()
 ) -> list[Event]:
     """The first records that have this text field. A plain file has one a line."""
-    sources.check_readable([name])
+    files.check_readable([name])
     fields, events = Fields(text=field, passed=passed), list[Event]()
-    for chunk in sources.read(name, "auto", sources.Layout(field, "id", others=passed, one_a_line=True)):
+    for chunk in files.read(name, "auto", files.Layout(field, "id", others=passed, one_a_line=True)):
         for record, origin in chunk:
-            bad = isinstance(record, InputError)
-            item = Rejection(record.code, record.message, origin) if bad else fields.event(record, origin)
+            item = fields.event(record, origin)
             if isinstance(item, Rejection):
                 rejections.append(item)
             elif isinstance(item.content, str) and item.content.strip():
@@ -81,7 +72,7 @@ def _fitting(events: list[Event], check: Callable[[str], object], rejections: li
             check(str(event.content))
             fitting.append(event)
         except InputError as error:
-            rejections.append(Rejection(error.code, error.message, event.origin, event.id))
+            rejections.append(Rejection.of(error, event.origin, event.name))
     write_rejections(rejections)
     if not fitting:
         raise ConfigError("no prompt can be used")
@@ -127,7 +118,7 @@ def evaluate(
     attacker = Attacker(tokenizer, human_texts, cache, wordnet=wordnet, paraphraser=paraphraser)
     for attack in attacks:
         attacker.check(attack)
-    with _needing("evaluate"):
+    with options.needing("evaluate"):
         chosen = {" ".join(name.split()): parse_method(name, tokenizer) for name in methods}
         from blockmark_eval import report
         from blockmark_eval.bench import Bench, Writer

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 import click
 
 from blockmark import Detector, Key, Keyring
-from blockmark_stream import sources
 from blockmark_stream.cli import options
 from blockmark_stream.cli.output import printable, write_lines, write_rejections
-from blockmark_stream.events import Rejection
-from blockmark_stream.prompts import LAYOUT, Prompt, read_prompt
+from blockmark_stream.inputs import files
+from blockmark_stream.records.events import Rejection
+from blockmark_stream.records.prompts import Prompt, read_prompt
 
 if TYPE_CHECKING:
     from blockmark.generation import Generator
@@ -30,14 +30,14 @@ def generate(
     load_generator: Callable[[], "Generator"],
     payload: int,
     batch_size: int,
-    form: sources.Format,
+    form: files.Format,
     prompts: str,
 ) -> None:
     """Generate marked text for prompts in JSON Lines, CSV or plain text (one a line), or in a pipe (-)."""
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-    sources.check_readable([prompts])
+    files.check_readable([prompts])
     keyring = Keyring.load(keys_path)
     keyring.marking_key()
     generator = load_generator()
@@ -72,7 +72,7 @@ def generate(
 
 def _batches(
     name: str,
-    form: sources.Format,
+    form: files.Format,
     size: int,
     generator: "Generator",
     key: Key,
@@ -80,10 +80,10 @@ def _batches(
     rejections: list[Rejection],
 ) -> Iterator[tuple[list[Prompt], int]]:
     """Batches of good prompts, each with the number read so far. Bad ones go to `rejections`."""
-    chunks = sources.read(name, form, LAYOUT)
+    chunks = files.read(name, form, files.PROMPT_LAYOUT)
     total = 0
     # A file is read whole, so that the progress bar knows the total and batches do not depend on reads.
-    for items in chunks if sources.is_live(name) else [[item for chunk in chunks for item in chunk]]:
+    for items in chunks if files.is_live(name) else [[item for chunk in chunks for item in chunk]]:
         read = [read_prompt(record, origin, generator, key, payload) for record, origin in items]
         bad = [item for item in read if isinstance(item, Rejection)]
         write_rejections(bad)
@@ -98,13 +98,13 @@ def _write(batch: list[Prompt], texts: list[str], key: Key) -> None:
     if not sys.stdout.isatty():
         write_lines(
             [
-                {"id": prompt.id, "text": text, "payload": prompt.payload, "key_id": key.id}
+                {"id": prompt.name, "text": text, "payload": prompt.payload, "key_id": key.id}
                 for prompt, text in zip(batch, texts, strict=True)
             ]
         )
         return
     for prompt, text in zip(batch, texts, strict=True):
-        click.secho(f"{printable(prompt.id)}  (id {prompt.payload}, key {key.id})", bold=True)
+        click.secho(f"{printable(prompt.name)}  (id {prompt.payload}, key {key.id})", bold=True)
         click.echo(printable(text, keep="\n\t") + "\n")
 
 

@@ -13,17 +13,21 @@ import click
 import msgspec
 
 from blockmark import InputError, Keyring
-from blockmark_stream import embedded, sources
 from blockmark_stream.broker.connection import Broker
 from blockmark_stream.cli import options
 from blockmark_stream.cli.options import option
 from blockmark_stream.cli.output import printable, write_rejections
-from blockmark_stream.events import MAX_RECORD_BYTES, Fields, Rejection, lookup
-from blockmark_stream.prompts import LAYOUT, check_prompt
+from blockmark_stream.inputs import files
+from blockmark_stream.records.events import MAX_RECORD_BYTES, Rejection
+from blockmark_stream.records.fields import Fields
+from blockmark_stream.records.json_values import lookup
+from blockmark_stream.records.prompts import check_prompt
 from blockmark_stream.web.access import Access
 
 if TYPE_CHECKING:
     from blockmark.generation import Generator
+
+_NO_ACTIVE_KEY = "no active key can mark this model's output"
 
 
 @click.command()
@@ -51,8 +55,8 @@ def worker(
 ) -> None:
     """Generate marked text for the prompts in PREFIX.prompts, and stream it to PREFIX.events."""
     from blockmark_stream.broker.topics import check_group, ensure_topics
+    from blockmark_stream.inputs.reloading import Reloading
     from blockmark_stream.monitoring.metrics import WorkerMetrics
-    from blockmark_stream.reloading import Reloading
     from blockmark_stream.web.server import serve_metrics_in_background
 
     options.log_progress()
@@ -71,12 +75,14 @@ def worker(
     stop = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stop.set())
-    keyrings = Reloading(keys_path, checked, generator.has_key_in)
+    keyrings = Reloading([keys_path], checked, generator.has_key_in)
     metrics = WorkerMetrics()
     metrics.watch_keyring(keyrings, lambda keyring: [generator.key_in(keyring)])
     metrics.ready.set_function(lambda: keyrings.current is not None)
     if metrics_port is not None:
-        serve_metrics_in_background(access, metrics_port, metrics.registry, lambda: keyrings.current is not None)
+        serve_metrics_in_background(
+            access, metrics_port, metrics.registry, lambda: None if keyrings.current else _NO_ACTIVE_KEY
+        )
     settings = WorkerOptions(group, batch_size, payload, send_tokens=events == "tokens")
     Worker(broker, generator, keyrings, settings, metrics).run(stop)
 
@@ -94,7 +100,7 @@ def send(
     topic: str | None,
     prompts: bool,
     partitions: int,
-    form: sources.Format,
+    form: files.Format,
     fields: Fields,
     inputs: tuple[str, ...],
 ) -> None:
@@ -102,13 +108,13 @@ def send(
     from blockmark_stream.broker.producer import Producer
     from blockmark_stream.broker.topics import ensure_topics
 
-    sources.check_readable(inputs)
+    files.check_readable(inputs)
     destinations = {"events": topic or broker.topic("events"), "prompts": topic or broker.topic("prompts")}
     prepared: set[str] = set()
     sent = rejected = 0
     with Producer(broker, destinations["events"]) as producer:
         for name in inputs:
-            for items in sources.read(name, form, LAYOUT if prompts else embedded.layout_of(fields)):
+            for items in files.read(name, form, files.PROMPT_LAYOUT if prompts else files.event_layout(fields)):
                 kinds: dict[str, list[dict[str, Any]]] = {"events": [], "prompts": []}
                 rejections = []
                 for record, origin in items:
@@ -116,7 +122,7 @@ def send(
                         kind = "prompts" if prompts or _is_prompt(record, fields) else "events"
                         kinds[kind].append(_standard(record, origin, fields, kind))
                     except InputError as error:
-                        rejections.append(Rejection(error.code, error.message, origin))
+                        rejections.append(Rejection.of(error, origin))
                 for wanted in {destinations[kind] for kind, records in kinds.items() if records} - prepared:
                     ensure_topics(broker, [], partitions=partitions, sources=[wanted])
                     prepared.add(wanted)
@@ -149,7 +155,7 @@ def _standard(record: Any, origin: str, fields: Fields, kind: str) -> dict[str, 
         if isinstance(event, Rejection):
             raise InputError(event.code, event.message)
         standard = {name: value for name, value in record.items() if name not in ("text", "tokens", fields.text)}
-        standard |= {"id": event.id, "text" if isinstance(event.content, str) else "tokens": event.content}
+        standard |= {"id": event.name, "text" if isinstance(event.content, str) else "tokens": event.content}
         if (author := lookup(record, fields.author)) is not None:
             standard["author"] = author
     if len(msgspec.json.encode(standard)) > MAX_RECORD_BYTES - 2:
@@ -190,15 +196,15 @@ def _on_terminal() -> Callable[[list[bytes]], None]:
 
     from blockmark.detector import DEFAULT_ALPHA
     from blockmark_stream.cli.view import progress_line
-    from blockmark_stream.updates import Update, decode_update
+    from blockmark_stream.records.updates import Alert, Update, from_json
 
     console = Console(highlight=False, markup=False, emoji=False)
 
     def show(values: list[bytes]) -> None:
         for value in values:
             with contextlib.suppress(ValueError, RecursionError):
-                if isinstance(update := decode_update(value), Update):
-                    console.print(progress_line(update, DEFAULT_ALPHA))
+                if isinstance(record := from_json(value), Update | Alert):
+                    console.print(progress_line(record.update if isinstance(record, Alert) else record, DEFAULT_ALPHA))
                     continue
             console.print(printable(_one_line(value).decode(errors="replace")))
 

@@ -1,22 +1,22 @@
 """Options that several commands share. Each group hands its command one ready object."""
 
+import contextlib
 import functools
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from blockmark import ConfigError, Detector, Keyring
-from blockmark.detector import DEFAULT_ALPHA, Rule
-from blockmark.issued import Payloads
+from blockmark import ConfigError
+from blockmark.detector import DEFAULT_ALPHA
 from blockmark_stream.broker.connection import DEFAULT_PARTITIONS, SASL_MECHANISMS, Broker
-from blockmark_stream.events import Fields
-from blockmark_stream.issued import read_issued
-from blockmark_stream.pipeline import Limits
-from blockmark_stream.sources import FORMATS
+from blockmark_stream.inputs.detectors import DetectorSource
+from blockmark_stream.inputs.files import FORMATS
+from blockmark_stream.records.fields import Fields
+from blockmark_stream.step import Limits
 from blockmark_stream.web.access import Access
 
 if TYPE_CHECKING:
@@ -48,7 +48,16 @@ def bundle(name: str, build: Callable[..., Any], *options: Decorator) -> Decorat
     return decorate
 
 
-keys = option("--keys", "keys_path", type=FILE, required=True, help="The keyring file.")
+def _only_keyring(_context: click.Context, _parameter: click.Parameter, paths: tuple[Path, ...]) -> Path:
+    """click would silently keep the last of several."""
+    if len(set(paths)) > 1:
+        raise click.BadParameter("this command works on one keyring; only detect and serve take several")
+    return paths[0]
+
+
+keys = option(
+    "--keys", "keys_path", type=FILE, multiple=True, required=True, callback=_only_keyring, help="The keyring file."
+)
 input_format = option(
     "--format",
     "form",
@@ -58,41 +67,21 @@ input_format = option(
 )
 
 
-class DetectorSource:
-    """Builds a detector for each version of the keyring and the issued list."""
-
-    def __init__(
-        self,
-        keys_path: Path,
-        alpha: float,
-        payload: int | None,
-        payloads: Path | None,
-        tokenizer: tuple[str, ...],
-    ) -> None:
-        if payload is not None and payloads is not None:
-            raise ConfigError("give --payload or --payloads, not both")
-        self.keys_path, self.issued_path, self._alpha, self._tokenizers = keys_path, payloads, alpha, tokenizer
-        self._issued: Payloads | None = read_issued(payloads) if payloads else None if payload is None else [payload]
-
-    def build(self, keyring: Keyring, rule: Rule = "calibrated") -> Detector:
-        return Detector(keyring, alpha=self._alpha, payloads=self._issued, rule=rule, tokenizers=self._tokenizers)
-
-    def rebuild(self, keyring: Keyring) -> Detector:
-        """Reads the issued list again, and keeps it if it can be used."""
-        issued = read_issued(self.issued_path) if self.issued_path else self._issued
-        detector = Detector(keyring, alpha=self._alpha, payloads=issued, tokenizers=self._tokenizers)
-        self._issued = issued
-        return detector
-
-
 detection = bundle(
     "source",
     DetectorSource,
-    keys,
+    option("--keys", "keys_paths", type=FILE, multiple=True, required=True, help="A keyring file. Repeat it for more."),
     option("--alpha", type=float, default=DEFAULT_ALPHA, help="The chance that an unmarked text is flagged."),
-    option("--payload", type=int, help="The one id that was issued."),
-    option("--payloads", type=FILE, help="A file of issued ids: lines of id[,label]."),
-    option("--tokenizer", multiple=True, help="A folder with a copy of a key's tokenizer."),
+    option("--payload", "single_payloads", multiple=True, metavar="[ISSUER=]ID", help="An id that was issued."),
+    option(
+        "--payloads",
+        "list_files",
+        type=FILE,
+        multiple=True,
+        metavar="[ISSUER=]FILE",
+        help="A file of issued ids: lines of id[,label].",
+    ),
+    option("--tokenizer", "tokenizers", multiple=True, help="A folder with a copy of a key's tokenizer."),
 )
 
 
@@ -196,10 +185,19 @@ PORT = click.IntRange(0, 65535)
 metrics_port = option("--metrics-port", type=PORT, help="Serve only /metrics, /healthz and /readyz on this port.")
 
 
+@contextlib.contextmanager
+def needing(extra: str) -> Iterator[None]:
+    """Surrounds the imports of libraries that only an extra installs."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ConfigError(f"this needs {error.name}: install blockmark[{extra}]") from None
+
+
 def log_progress() -> None:
     """For the commands that run until they are stopped."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING, force=True)
     logging.getLogger("blockmark_stream").setLevel(logging.INFO)
     # Faust's services log under the module of the class that extends them.
-    for chatty in ("faust", "mode", "aiokafka", "blockmark_stream.broker.app", "blockmark_stream.broker.table"):
+    for chatty in ("faust", "mode", "aiokafka", "blockmark_stream.runners.kafka.faust_adapter"):
         logging.getLogger(chatty).setLevel(logging.ERROR)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from blockmark_stream.events import Rejection
+from blockmark_stream.records.events import Rejection
 
 _encode_lines = msgspec.json.Encoder().encode_lines
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -17,9 +17,13 @@ def printable(text: str, keep: str = "") -> str:
     return _CONTROLS.sub(lambda match: match[0] if match[0] in keep else ascii(match[0])[1:-1], text)
 
 
-def write_lines(records: Sequence[object], encoded: bytes = b"") -> None:
-    if records or encoded:
-        sys.stdout.buffer.write(encoded + _encode_lines(records))
+def write_lines(records: Sequence[object]) -> None:
+    write_bytes(_encode_lines(records))
+
+
+def write_bytes(data: bytes) -> None:
+    if data:
+        sys.stdout.buffer.write(data)
         sys.stdout.buffer.flush()
 
 

@@ -6,13 +6,14 @@ from pathlib import Path
 import click
 
 from blockmark import ConfigError
+from blockmark_stream.alerts.retention import Retention
 from blockmark_stream.broker.connection import Broker
 from blockmark_stream.cli import options
-from blockmark_stream.cli.options import DetectorSource, bundle, option
-from blockmark_stream.events import Fields
-from blockmark_stream.pipeline import Limits
+from blockmark_stream.cli.options import bundle, option
+from blockmark_stream.inputs.detectors import DetectorSource
+from blockmark_stream.records.fields import Fields
+from blockmark_stream.step import Limits
 from blockmark_stream.web.access import Access
-from blockmark_stream.web.store import Retention
 
 DEFAULT_PORT = 8470
 
@@ -32,7 +33,9 @@ DEFAULT_PORT = 8470
     "retention",
     lambda retention_hours, retention_mb: Retention(retention_hours, retention_mb),
     option("--retention-hours", default=Retention.hours, help="How long results and flagged text are kept."),
-    option("--retention-mb", default=Retention.megabytes, help="The oldest go first above this size."),
+    option(
+        "--retention-mb", default=Retention.megabytes, help="Above this size, the oldest unflagged results go first."
+    ),
 )
 @option("--decoy-share", type=click.FloatRange(0, 1), default=0.01, help="The traffic that checks calibration.")
 @options.broker(required=False)
@@ -59,19 +62,20 @@ def serve(
     limits: Limits,
 ) -> None:
     """Detect marks in events that arrive over HTTP, or in Kafka topics."""
-    from blockmark_stream.engine import Engine
-    from blockmark_stream.reloading import Companion, Reloading
-    from blockmark_stream.service import Service
-    from blockmark_stream.supervisor import supervise
+    from blockmark_stream.runners.live import LiveStep
+    from blockmark_stream.runners.supervisor import supervise
+    from blockmark_stream.web.service import Service
 
     if sources and not broker:
         raise ConfigError("--topic needs --broker")
+    if broker:
+        with options.needing("kafka"):
+            from blockmark_stream.runners.kafka.faust_adapter import check_private_names
+        check_private_names()
     options.log_progress()
-    issued = Companion(source.issued_path, source.rebuild) if source.issued_path else None
-    detectors = Reloading(source.keys_path, source.build, lambda keyring: bool(keyring.detecting_keys()), issued)
-    engine = Engine(detectors, source.build, decoy_share, limits, fields.passed)
+    step = LiveStep(source.follow(), decoy_share, limits, fields.passed)
     service = Service(
-        engine, fields, access, retention, DEFAULT_PORT if port is None and not broker else port, metrics_port
+        step, fields, access, retention, DEFAULT_PORT if port is None and not broker else port, metrics_port
     )
     if broker is None:
         supervise(functools.partial(service.run_alone, state), lambda: None)

@@ -7,9 +7,10 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
-from blockmark import Detector
+from blockmark import Detector, Result
 from blockmark_stream.cli.output import printable
-from blockmark_stream.updates import Pooled, Update
+from blockmark_stream.records.events import Batch, Event
+from blockmark_stream.records.updates import Update
 
 _STYLES = {"watermarked": "bold red", "not_detected": "green", "too_short": "yellow", "pending": "cyan"}
 _BAR = 20
@@ -17,30 +18,31 @@ _EXCERPT = 240
 
 
 def _name_of(update: Update) -> str:
-    return printable(f"author {update.id} ({update.posts} posts)" if isinstance(update, Pooled) else update.id)
+    name = update.subject.name
+    return printable(f"author {name} ({update.posts} posts)" if update.subject.kind == "author" else name)
 
 
-def verdict_of(update: Update) -> Text:
-    return Text(f"{update.verdict.replace('_', ' '):<12}", _STYLES[update.verdict])
+def verdict_of(result: Result) -> Text:
+    return Text(f"{result.verdict.replace('_', ' '):<12}", _STYLES[result.verdict])
 
 
-def blocks_of(update: Update) -> Text:
-    blocks = Text("…" if update.blocks > len(update.block_map) else "")
-    for matched in update.block_map:
+def blocks_of(result: Result) -> Text:
+    blocks = Text("…" if result.blocks > len(result.block_map) else "")
+    for matched in result.block_map:
         blocks.append(*(("■", "red") if matched == "1" else ("□", "dim")))
-    return blocks.append(f" {update.blocks_matched}/{update.blocks}")
+    return blocks.append(f" {result.blocks_matched}/{result.blocks}")
 
 
-def confidence_of(update: Update, alpha: float) -> Text:
+def confidence_of(result: Result, alpha: float) -> Text:
     """A bar that is half full at the threshold."""
-    filled = min(round(math.log(update.p_value) / math.log(alpha) * _BAR / 2), _BAR)
-    bar = Text("█" * filled, _STYLES[update.verdict]).append("·" * (_BAR - filled), "dim")
-    return Text.assemble(bar[: _BAR // 2], "|", bar[_BAR // 2 :], f" p={update.p_value:<8.2g}")
+    filled = min(round(math.log(result.p_value) / math.log(alpha) * _BAR / 2), _BAR)
+    bar = Text("█" * filled, _STYLES[result.verdict]).append("·" * (_BAR - filled), "dim")
+    return Text.assemble(bar[: _BAR // 2], "|", bar[_BAR // 2 :], f" p={result.p_value:<8.2g}")
 
 
 def progress_line(update: Update, alpha: float) -> Text:
-    name = Text(f"{_name_of(update):<12}")
-    parts = (name, verdict_of(update), confidence_of(update, alpha), blocks_of(update))
+    name, result = Text(f"{_name_of(update):<12}"), update.result
+    parts = (name, verdict_of(result), confidence_of(result, alpha), blocks_of(result))
     return Text(" ").join(parts)
 
 
@@ -50,47 +52,58 @@ class ResultView:
         self._console = Console(highlight=False)
         self._verdicts: Counter[str] = Counter()
 
-    def show(self, update: Update, text: str | None) -> None:
-        """`text` is that of a whole post. A stream's text is not kept."""
-        if not update.final:
+    def show_all(self, updates: list[Update], batch: Batch) -> None:
+        """Shows a batch's updates, with excerpts from its whole posts. A stream's text is not kept."""
+        texts: dict[str, str | None] = {}
+        for event in batch:
+            if isinstance(event, Event):
+                whole = event.content if isinstance(event.content, str) and event.seq is None else None
+                texts[event.name] = None if event.name in texts else whole  # a reused name is ambiguous
+        for update in updates:
+            self._show(update, texts.get(update.subject.name))
+
+    def _show(self, update: Update, text: str | None) -> None:
+        result = update.result
+        if not result.final:
             self._console.print(progress_line(update, self._detector.alpha))
             return
-        if not isinstance(update, Pooled):
-            self._verdicts[update.verdict] += 1
-        lines = [Text(self._reason(update))]
+        if update.subject.kind == "post":
+            self._verdicts[result.verdict] += 1
+        lines = [Text(self._reason(result))]
         if update.missing_pieces:
             lines.append(Text(f"Incomplete: {update.missing_pieces} of its pieces never arrived.", "yellow"))
         elif update.incomplete:
             lines.append(Text("Incomplete: the stream was never finished.", "yellow"))
-        if update.blocks:
-            lines.append(Text.assemble("Blocks matched: ", blocks_of(update)))
-        if update.spans:
-            lines.append(Text("Marked spans: " + ", ".join(f"{start}-{end}" for start, end in update.spans)))
+        if result.blocks:
+            lines.append(Text.assemble("Blocks matched: ", blocks_of(result)))
+        if result.spans:
+            lines.append(Text("Marked spans: " + ", ".join(f"{start}-{end}" for start, end in result.spans)))
             if text:
-                lines.append(_excerpt(text, update.spans))
-        heading = Text.assemble((_name_of(update), "bold"), "  ", verdict_of(update))
+                lines.append(_excerpt(text, result.spans))
+        heading = Text.assemble((_name_of(update), "bold"), "  ", verdict_of(result))
         self._console.print(heading, Padding(Text("\n").join(lines), (0, 0, 1, 2), expand=False))
 
     def finish(self) -> None:
         counts = ", ".join(f"{count} {verdict.replace('_', ' ')}" for verdict, count in self._verdicts.items())
         self._console.print(f"Total: {counts or 'no texts'}.", markup=False)
 
-    def _reason(self, update: Update) -> str:
+    def _reason(self, result: Result) -> str:
         detector = self._detector
-        if update.verdict == "too_short":
-            return f"{update.tokens} tokens are too few to judge: a mark needs at least {detector.shortest}."
+        if result.verdict == "too_short":
+            return f"{result.tokens} tokens are too few to judge: a mark needs at least {detector.shortest}."
         if detector.paper:
-            found = "enough blocks match" if update.verdict == "watermarked" else "too few blocks match"
+            found = "enough blocks match" if result.verdict == "watermarked" else "too few blocks match"
             return f"By the paper's rule, {found}. By default it also flags a tenth of unmarked 200-token texts."
-        if update.verdict == "not_detected":
+        if result.verdict == "not_detected":
             return (
-                f"No mark under these keys in {update.tokens} tokens: p = {update.p_value:.2g}, above alpha "
+                f"No mark under these keys in {result.tokens} tokens: p = {result.p_value:.2g}, above alpha "
                 f"{detector.alpha:g}. That does not show that a person wrote it."
             )
-        payload = "The id is not certain" if update.payload is None else f"The id is {update.payload}"
-        payload += f" ({printable(update.label)})" if update.label else ""
+        payload = "The id is not certain" if result.payload is None else f"The id is {result.payload}"
+        payload += f" ({printable(result.label)})" if result.label else ""
         return (
-            f"Marked under key {update.key_id}: p = {update.p_value:.2g} in {update.tokens} tokens, "
+            f"Marked under key {result.key_id} of issuer {printable(result.issuer or '')}: "
+            f"p = {result.p_value:.2g} in {result.tokens} tokens, "
             f"within alpha {detector.alpha:g}. {payload}."
         )
 

@@ -9,34 +9,38 @@ from rich.console import Console, Group
 from rich.live import Live
 
 from blockmark import Detector, Keyring
+from blockmark_stream.alerts.database import Database
+from blockmark_stream.alerts.retention import Retention
 from blockmark_stream.cli.output import printable
 from blockmark_stream.cli.view import progress_line
 from blockmark_stream.demo.recordings import Recording, Sample
-from blockmark_stream.engine import Engine
-from blockmark_stream.events import Batch, Event, Fields
-from blockmark_stream.reloading import Following
-from blockmark_stream.updates import Update
+from blockmark_stream.inputs.reloading import Following
+from blockmark_stream.records.events import Event
+from blockmark_stream.records.fields import Fields
+from blockmark_stream.records.updates import Update
+from blockmark_stream.runners.live import LiveStep
+from blockmark_stream.runners.sqlite import SqliteRunner
 from blockmark_stream.web.access import Access
-from blockmark_stream.web.local import LocalBackend
 from blockmark_stream.web.routes import Routes
 from blockmark_stream.web.server import listening
-from blockmark_stream.web.store import Retention, Store
 
 _SECONDS_PER_ROUND = 0.15
 _PIECE_CHARACTERS = 23
 
 
 async def show(console: Console, recording: Recording, keyring: Keyring, port: int, stay: float) -> None:
-    engine = Engine(Following(Detector(keyring)), Detector, decoy_share=0)
-    backend = LocalBackend(engine, Fields(), Store(None, Retention()))
+    step = LiveStep(Following(Detector(keyring)))
+    backend = SqliteRunner(step, Fields(), Database(None), Retention())
     names = [f"{_kind(sample)}-{number // 2 + 1}" for number, sample in enumerate(recording.samples)]
     async with listening(Access(), port, Routes(backend).all()) as address:
         console.print(f"Live page: {address}")
-        console.print(f"The bar crosses | at the false-alarm rate {engine.detector.alpha:g}. ■ is a matched block.\n")
+        console.print(f"The bar crosses | at the false-alarm rate {step.detector.alpha:g}. ■ is a matched block.\n")
         results = await _stream_once(console, backend, dict(zip(names, recording.samples, strict=True)))
         for name, sample in zip(names, recording.samples, strict=True):
-            found = "" if sample.payload is None else f", id {results[name].payload} (marked with {sample.payload})"
-            console.print(f"{name}: {results[name].verdict.replace('_', ' ')}{found}")
+            found = (
+                "" if sample.payload is None else f", id {results[name].result.payload} (marked with {sample.payload})"
+            )
+            console.print(f"{name}: {results[name].result.verdict.replace('_', ' ')}{found}")
             console.print(f"  {sample.prompt}{printable(sample.text)}", style="dim", no_wrap=True, overflow="ellipsis")
         if stay:
             console.print(f"\nThese texts go on arriving, in parts and joined, at {address}. Ctrl-C stops it.")
@@ -57,14 +61,14 @@ def _pieces(name: str, text: str) -> list[Event]:
     ]
 
 
-async def _stream_once(console: Console, backend: LocalBackend, samples: dict[str, Sample]) -> dict[str, Update]:
-    alpha, latest = backend.engine.detector.alpha, {}
+async def _stream_once(console: Console, backend: SqliteRunner, samples: dict[str, Sample]) -> dict[str, Update]:
+    alpha, latest = backend.step.detector.alpha, {}
     with Live(console=console) as live:
         for events in itertools.zip_longest(*(_pieces(name, sample.text) for name, sample in samples.items())):
             await asyncio.sleep(_SECONDS_PER_ROUND)
-            for update in (await backend.apply([event for event in events if event])).updates:
+            for update in (await backend.apply([event for event in events if event])).output.updates:
                 if isinstance(update, Update):
-                    latest[update.id] = update
+                    latest[update.subject.name] = update
                     if not console.is_terminal:
                         console.print(progress_line(update, alpha))
             if console.is_terminal:
@@ -73,13 +77,13 @@ async def _stream_once(console: Console, backend: LocalBackend, samples: dict[st
     return latest
 
 
-async def _keep_streaming(backend: LocalBackend, samples: list[Sample], until: float) -> None:
+async def _keep_streaming(backend: SqliteRunner, samples: list[Sample], until: float) -> None:
     plain = [sample.text for sample in samples if sample.payload is None]
     streams: list[list[Event]] = []
     for number in itertools.count(1):
         if time.monotonic() > until:
             return
-        batch: Batch = [stream.pop(0) for stream in streams]
+        batch = [stream.pop(0) for stream in streams]
         streams = [stream for stream in streams if stream]
         if random.random() < 0.12:
             sample = random.choice(samples)

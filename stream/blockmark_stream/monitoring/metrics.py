@@ -3,7 +3,7 @@
 import abc
 import collections
 import operator
-import time
+import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, get_args
 
@@ -13,10 +13,10 @@ from prometheus_client.registry import Collector
 
 from blockmark import Key, Result
 from blockmark.errors import ErrorCode
-from blockmark_stream.events import Batch, Event
-from blockmark_stream.pipeline import Output
-from blockmark_stream.reloading import Following
-from blockmark_stream.updates import Update, finals_of
+from blockmark_stream.inputs.reloading import Following
+from blockmark_stream.records.events import AuthorPost, Batch
+from blockmark_stream.records.updates import Alert, Update
+from blockmark_stream.step.output import Evictable, Output
 
 NO_KEY = "none"
 DECOY_LEVELS = (0.01, 0.001, 0.0001)
@@ -31,15 +31,17 @@ class DistinctTexts:
 
     def __init__(self) -> None:
         self._seen: collections.OrderedDict[Hashable, None] = collections.OrderedDict()
+        self._lock = threading.Lock()
 
-    def is_new(self, update: Update) -> bool:
+    def is_new(self, result: Result) -> bool:
         # Copies have equal evidence, even when they are disguised.
-        mark = (update.key_id, update.p_value, update.tokens)
-        new = mark not in self._seen
-        self._seen[mark] = None
-        self._seen.move_to_end(mark)
-        if len(self._seen) > _REMEMBERED_TEXTS:
-            self._seen.popitem(last=False)
+        mark = (result.key_id, result.p_value, result.tokens)
+        with self._lock:
+            new = mark not in self._seen
+            self._seen[mark] = None
+            self._seen.move_to_end(mark)
+            if len(self._seen) > _REMEMBERED_TEXTS:
+                self._seen.popitem(last=False)
         return new
 
 
@@ -100,12 +102,13 @@ class ProcessorMetrics(_Metrics):
         ratios = Histogram("match_ratio", "Of finished texts with a block.", ["verdict"], buckets=_RATIOS, **own)
         self._ratios = {verdict: ratios.labels(verdict) for verdict in ("watermarked", "not_detected", "too_short")}
         self._tokens = Histogram("tokens_to_detection", "Tokens seen at the alert.", buckets=_TOKENS, **own)
-        self._latency = Histogram(
+        self.latency = Histogram(
             "latency_seconds", "From the arrival of a batch's first event to its updates.", buckets=_SECONDS, **own
         )
         self.open_streams = Gauge("open_streams", "Streams that have not ended.", **own)
-        evictions = Counter("evictions", "Streams and authors' pools ended early, to make room.", ["kind"], **own)
-        self._evicted_streams, self._evicted_authors = evictions.labels("stream"), evictions.labels("author")
+        evictions = Counter("evictions", "Streams, pools and alerts ended early, to make room.", ["kind"], **own)
+        self.evictions = {kind: evictions.labels(kind) for kind in get_args(Evictable)}
+        self.disk_full = Gauge("disk_full", "1 while the stored state cannot grow.", **own)
         self.decoy_trials = Counter("decoy_trials", "Texts long enough to judge, scored under a decoy key.", **own)
         hits = Counter("decoy_hits", "Distinct ones with a p-value within the level.", ["level"], **own)
         self.decoy_hits = {level: hits.labels(f"{level:g}") for level in DECOY_LEVELS}
@@ -123,47 +126,48 @@ class ProcessorMetrics(_Metrics):
         self._author_alerts.labels(key_id)
 
     def set_partitions(self, partitions: Mapping[Any, tuple[int, int]]) -> None:
-        """The lag and the open streams of each (topic, partition) that is ours."""
+        """Takes the lag and the open streams of each (topic, partition) that is ours."""
         self._lags = {partition: lag for partition, (lag, _) in partitions.items()}
         self.open_streams.set(sum(streams for _, streams in partitions.values()))
 
     def observe(self, batch: Batch, output: Output) -> None:
         """Counts by the batch where it can, since one call to a metric costs a tenth of a short post."""
-        if batch:
+        if batch and not isinstance(batch[0], AuthorPost):
             self._events.inc(len(batch))
-            if isinstance(batch[0], Event):
-                self._latency.observe(max(time.time() - batch[0].time, 0))
-        self._evicted_streams.inc(output.evicted)
-        finals = finals_of(output.updates)
-        with_blocks = [update for update in finals if update.blocks or update.verdict != "too_short"]
+        finals = [update.result for update in output.finals()]
+        with_blocks = [result for result in finals if result.blocks or result.verdict != "too_short"]
         self._unflagged["too_short"].inc(len(finals) - len(with_blocks))
         if with_blocks:
             self._observe_finals(with_blocks)
+        if len(finals) < len(output.updates):
+            pooled = (u for u in output.updates if type(u) is Update and u.posts and not u.result.final)
+            self._pooled.inc(sum(1 for _ in pooled))
         for alert in output.alerts:
-            self._alerts.labels(alert.update.key_id).inc()
-            self._distinct.labels(alert.update.key_id).inc(self._texts.is_new(alert.update))
-            self._tokens.observe(alert.update.tokens)
+            self._observe_alert(alert)
         for rejection in output.rejections:
             self.rejections.labels(rejection.code).inc()
+        for kind, count in output.evicted.items():
+            self.evictions[kind].inc(count)
 
-    def observe_pooling(self, output: Output) -> None:
-        self._evicted_authors.inc(output.evicted)
-        self._pooled.inc(sum(isinstance(update, Update) and not update.final for update in output.updates))
-        for alert in output.alerts:
-            self._author_alerts.labels(alert.update.key_id).inc()
-            # An author's posts count as one text, so that a wave of short posts is a surge too.
-            self._distinct.labels(alert.update.key_id).inc(self._texts.is_new(alert.update))
+    def _observe_alert(self, alert: Alert) -> None:
+        result = alert.update.result
+        # An author's posts count as one text, so that a wave of short posts is a surge too.
+        self._distinct.labels(result.key_id).inc(self._texts.is_new(result))
+        if alert.subject.kind == "author":
+            self._author_alerts.labels(result.key_id).inc()
+        else:
+            self._alerts.labels(result.key_id).inc()
+            self._tokens.observe(result.tokens)
 
-    def _observe_finals(self, finals: list[Update]) -> None:
-        for (key_id, verdict), count in collections.Counter(
-            map(operator.attrgetter("key_id", "verdict"), finals)
-        ).items():
+    def _observe_finals(self, finals: list[Result]) -> None:
+        counts = collections.Counter(map(operator.attrgetter("key_id", "verdict"), finals))
+        for (key_id, verdict), count in counts.items():
             (self._verdicts.labels(key_id, verdict) if key_id else self._unflagged[verdict]).inc(count)
-        self._checked.inc(sum(update.blocks for update in finals))
-        self._matched.inc(sum(update.blocks_matched for update in finals))
-        for update in finals:
-            if update.match_ratio is not None:
-                self._ratios[update.verdict].observe(update.match_ratio)
+        self._checked.inc(sum(result.blocks for result in finals))
+        self._matched.inc(sum(result.blocks_matched for result in finals))
+        for result in finals:
+            if result.match_ratio is not None:
+                self._ratios[result.verdict].observe(result.match_ratio)
 
 
 class WorkerMetrics(_Metrics):

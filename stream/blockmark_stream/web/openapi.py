@@ -6,9 +6,10 @@ from typing import Any
 import msgspec
 
 from blockmark import Result
-from blockmark_stream.events import MAX_ID_LENGTH, MAX_REVISION, MAX_SEQ, Rejection
-from blockmark_stream.updates import Pooled, Update
-from blockmark_stream.web.backend import Point, Receipt, Summary
+from blockmark_stream.alerts.views import Point
+from blockmark_stream.records.events import MAX_NAME_LENGTH, MAX_REVISION, MAX_SEQ, Rejection
+from blockmark_stream.records.updates import Envelope
+from blockmark_stream.web.backend import Summary
 
 
 def _named(name: str) -> dict[str, str]:
@@ -30,16 +31,21 @@ def _operation(summary: str, responses: dict[str, Any], body: object = None, **m
 
 
 def _schemas() -> dict[str, Any]:
-    types = (Update, Pooled, Result, Rejection, Receipt, Point, Summary)
+    types = (Result, Envelope, Rejection, Point, Summary)
     schemas = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")[1]
     string, boolean = {"type": "string"}, {"type": "boolean"}
     history = {"type": "array", "items": _named("Point")}
-    schemas["Receipt"]["properties"]["updates"]["items"] = {
-        "anyOf": [_named("Update"), _named("Pooled"), _object(deleted=boolean)]
-    }
+    any_update = {"anyOf": [_named("Update"), _named("Pooled"), _object(deleted=boolean)]}
     return schemas | {
+        "Update": {"allOf": [_object(id=string), _named("Result"), _named("Envelope")]},
+        "Pooled": {"allOf": [_object(author=string, posts={"type": "integer"}), _named("Result"), _named("Envelope")]},
+        "Acknowledgement": _object(
+            accepted={"type": "integer"},
+            updates={"type": "array", "items": any_update},
+            rejections={"type": "array", "items": _named("Rejection")},
+        ),
         "Event": _object(
-            id={"type": ["string", "integer"], "maxLength": MAX_ID_LENGTH},
+            id={"type": ["string", "integer"], "maxLength": MAX_NAME_LENGTH},
             text=string,
             tokens={"type": "array", "items": {"type": "integer", "minimum": 0}},
             seq={"type": "integer", "minimum": 0, "exclusiveMaximum": MAX_SEQ},
@@ -63,11 +69,12 @@ def describe() -> dict[str, Any]:
         return {"get": _operation(summary, {"200": {"description": summary, "content": {media: {}}}}, **more)}
 
     events = {"anyOf": [_named("Event"), {"type": "array", "items": _named("Event")}]}
-    receipts = {"200": _json("Some were accepted", _named("Receipt")), "400": _json("None was", _named("Receipt"))}
+    answer = _named("Acknowledgement")
+    answers = {"200": _json("Some were accepted", answer), "400": _json("None was", answer)}
     erased = {"204": {"description": "Nothing is held any more"}}
     checked = {"200": _json("The result", _named("Checked"))}
     paths = {
-        "/v1/events": {"post": _operation("Submit one event or an array of them", receipts, events)},
+        "/v1/events": {"post": _operation("Submit one event or an array of them", answers, events)},
         "/v1/check": {
             "post": _operation("Score a text, storing nothing and alerting nobody", checked, _named("Event"))
         },

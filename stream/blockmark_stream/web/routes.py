@@ -4,7 +4,6 @@ import asyncio
 import codecs
 import contextlib
 import secrets
-import sqlite3
 from collections.abc import Callable, Iterator
 from importlib import resources
 
@@ -15,9 +14,14 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
 
 from blockmark import Detector, InputError
-from blockmark_stream.events import MAX_RECORD_BYTES, Event, Fields, Rejection, check_piece
+from blockmark_stream.alerts.database import StorageError
+from blockmark_stream.alerts.views import Point
+from blockmark_stream.records.events import MAX_RECORD_BYTES, Rejection, check_piece
+from blockmark_stream.records.fields import Fields
+from blockmark_stream.records.subjects import Subject
+from blockmark_stream.runners.live import NO_KEY, QUICK_BYTES, aside_unless
 from blockmark_stream.web import openapi
-from blockmark_stream.web.backend import Backend, Point
+from blockmark_stream.web.backend import Acknowledgement, Backend
 from blockmark_stream.web.guard import RefusalError, json_response
 
 MAX_FOLLOWERS = 64
@@ -28,7 +32,9 @@ _PAGE = {"/": "index.html", "/app.js": "app.js", "/charts.js": "charts.js", "/st
 _MEDIA = {"html": "text/html", "js": "text/javascript", "css": "text/css"}
 
 
-def health_routes(registry: CollectorRegistry, is_ready: Callable[[], bool]) -> list[web.RouteDef]:
+def health_routes(registry: CollectorRegistry, problem: Callable[[], str | None]) -> list[web.RouteDef]:
+    """`problem` returns why the process cannot take work now, or None."""
+
     async def metrics(request: web.Request) -> web.Response:
         encode, media = choose_encoder(request.headers.get("Accept", ""))
         return web.Response(body=encode(registry), headers={"Content-Type": media})
@@ -37,7 +43,9 @@ def health_routes(registry: CollectorRegistry, is_ready: Callable[[], bool]) -> 
         return json_response({"status": "alive"})
 
     async def ready(_: web.Request) -> web.Response:
-        return json_response({"status": "ready"}) if is_ready() else json_response({"status": "not ready"}, 503)
+        if reason := problem():
+            return json_response({"status": "not ready", "reason": reason}, 503)
+        return json_response({"status": "ready"})
 
     return [web.get("/metrics", metrics), web.get("/healthz", alive), web.get("/readyz", ready)]
 
@@ -68,50 +76,46 @@ class Routes:
             web.get("/v1/updates", self._follow, allow_head=False),
             web.get("/v1/summary", self._summary),
             web.get("/openapi.json", _fixed(msgspec.json.encode(openapi.describe()), "application/json")),
-            *health_routes(self._backend.engine.metrics.registry, lambda: self._backend.ready),
+            *health_routes(self._backend.step.metrics.registry, self._backend.problem),
             *(web.get(path, _fixed((page / n).read_bytes(), _MEDIA[n.split(".")[1]])) for path, n in _PAGE.items()),
         ]
 
     def _require_key(self) -> None:
-        if not self._backend.engine.ready:
-            raise RefusalError(503, "unavailable", "every key is revoked; add one with `blockmark keygen`")
+        if not self._backend.step.ready:
+            raise RefusalError(503, "unavailable", NO_KEY)
 
-    async def _post_events(self, request: web.Request) -> web.Response:
+    async def _post_events(self, request: web.Request) -> web.StreamResponse:
         self._require_key()
         body = (await _body(request)).removeprefix(codecs.BOM_UTF8)
         with _storage_errors():
-            receipt = await self._backend.submit(body, f"http:{secrets.token_hex(6)}")
-        return json_response(receipt, 400 if receipt.rejections and not receipt.accepted else 200)
+            answer = await self._backend.submit(body, f"http:{secrets.token_hex(6)}")
+        return await _acknowledge(request, answer)
 
     async def _check(self, request: web.Request) -> web.Response:
         self._require_key()
-        batch = Fields().parse(await _body(request), "body")
-        if len(batch) != 1:
-            raise RefusalError(400, "bad_record", "send one object with `text` or `tokens`")
-        if isinstance(batch[0], Rejection):
-            raise RefusalError(400, batch[0].code, batch[0].message)
-        return json_response(await self._backend.call(_score_by_block, self._backend.engine.detector, batch[0]))
+        body, detector = await _body(request), self._backend.step.detector
+        return json_response(await aside_unless(len(body) <= QUICK_BYTES, _score_by_block, detector, body))
 
     async def _get_stream(self, request: web.Request) -> web.Response:
-        found = await self._backend.latest(request.match_info["id"])
+        found = await self._backend.latest(Subject("post", request.match_info["id"]))
         if found is None:
             raise RefusalError(404, "not_found", "no update is held for this id; the first comes after 31 tokens")
         return json_response(found)
 
     async def _delete_stream(self, request: web.Request) -> web.Response:
         with _storage_errors():
-            await self._backend.delete(request.match_info["id"])
+            await self._backend.erase(Subject("post", request.match_info["id"]))
         return web.Response(status=204)
 
     async def _get_author(self, request: web.Request) -> web.Response:
-        found = await self._backend.latest(request.match_info["author"].encode())
+        found = await self._backend.latest(Subject("author", request.match_info["author"]))
         if found is None:
             raise RefusalError(404, "not_found", "nothing is held for this author; only weave keys pool evidence")
         return json_response(found)
 
     async def _delete_author(self, request: web.Request) -> web.Response:
         with _storage_errors():
-            await self._backend.delete_author(request.match_info["author"])
+            await self._backend.erase(Subject("author", request.match_info["author"]))
         return web.Response(status=204)
 
     async def _summary(self, _: web.Request) -> web.Response:
@@ -153,10 +157,33 @@ async def _body(request: web.Request) -> bytes:
     return await request.read()
 
 
-def _score_by_block(detector: Detector, event: Event) -> dict[str, object]:
+async def _acknowledge(request: web.Request, answer: Acknowledgement) -> web.StreamResponse:
+    """A large answer is written in parts, since putting it together would hold up other clients."""
+    status = 400 if answer.rejections and not answer.accepted else 200
+    updates = [part for run in answer.updates for part in (b",", run)][1:]
+    ending = b'],"rejections":%b}' % msgspec.json.encode(answer.rejections)
+    parts = [b'{"accepted":%d,"updates":[' % answer.accepted, *updates, ending]
+    if len(answer.updates) <= 1:
+        return web.Response(body=b"".join(parts), status=status, content_type="application/json")
+    response = web.StreamResponse(status=status)
+    response.content_type, response.content_length = "application/json", sum(map(len, parts))
+    with contextlib.suppress(ConnectionError):
+        await response.prepare(request)
+        for part in parts:
+            await response.write(part)
+            await asyncio.sleep(0)
+    return response
+
+
+def _score_by_block(detector: Detector, body: bytes) -> dict[str, object]:
+    events = Fields().parse(body, "body")
+    if len(events) != 1:
+        raise RefusalError(400, "bad_record", "send one object with `text` or `tokens`")
+    if isinstance(event := events[0], Rejection):
+        raise RefusalError(400, event.code, event.message)
     try:
         check_piece(event.content)
-        results = detector.advance(detector.open(), event.content, final=True)
+        results = detector.advance(detector.open(), detector.check(event.content), final=True)
     except InputError as error:
         raise RefusalError(400, error.code, error.message) from None
     history = [Point(result.tokens, result.p_value) for result in results]
@@ -167,7 +194,5 @@ def _score_by_block(detector: Detector, event: Event) -> dict[str, object]:
 def _storage_errors() -> Iterator[None]:
     try:
         yield
-    except sqlite3.OperationalError as error:
-        raise RefusalError(
-            503, "unavailable", f"nothing was accepted, since the state cannot be written: {error}"
-        ) from None
+    except StorageError as error:
+        raise RefusalError(503, "unavailable", f"{error}; try again once /readyz answers 200") from None

@@ -11,7 +11,7 @@ from aiohttp.http import HttpProcessingError
 from prometheus_client import CollectorRegistry
 
 from blockmark import ConfigError
-from blockmark_stream.events import MAX_RECORD_BYTES
+from blockmark_stream.records.events import MAX_RECORD_BYTES
 from blockmark_stream.web.access import Access
 from blockmark_stream.web.guard import add_headers, guard
 from blockmark_stream.web.routes import health_routes
@@ -45,10 +45,10 @@ async def listening(access: Access, port: int, routes: list[web.RouteDef]) -> As
 
 
 def serve_metrics_in_background(
-    access: Access, port: int, registry: CollectorRegistry, is_ready: Callable[[], bool]
+    access: Access, port: int, registry: CollectorRegistry, problem: Callable[[], str | None]
 ) -> None:
     """For a process with no event loop of its own. It serves until the process ends."""
-    loop, server = asyncio.new_event_loop(), listening(access, port, health_routes(registry, is_ready))
+    loop, server = asyncio.new_event_loop(), listening(access, port, health_routes(registry, problem))
     loop.run_until_complete(server.__aenter__())
     # The thread holds on to the server, which would stop if it were collected.
     threading.Thread(target=lambda _server=server: loop.run_forever(), daemon=True, name="metrics").start()

@@ -1,0 +1,1 @@
+"""Reads what users keep in files and pipes: posts, issued lists and keyrings."""

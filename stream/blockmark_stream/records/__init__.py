@@ -1,0 +1,1 @@
+"""What goes into the step and what comes out of it: events, updates, alerts and rejections."""

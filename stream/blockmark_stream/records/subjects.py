@@ -1,0 +1,15 @@
+"""What a result or a stored state is about."""
+
+from typing import Literal
+
+import msgspec
+
+# A post arrives whole or as a stream of pieces. A list is one of issued payloads, kept for the streams that use it.
+Kind = Literal["post", "author", "list"]
+
+
+class Subject(msgspec.Struct, frozen=True, gc=False):
+    """A post and an author may have the same name, and are still two subjects."""
+
+    kind: Kind
+    name: str

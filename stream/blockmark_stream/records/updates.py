@@ -1,0 +1,133 @@
+"""The records that the step makes: updates, erasures and alerts. Their ids are the same at every replay."""
+
+import hashlib
+from typing import Any
+
+import msgspec
+
+from blockmark import Result
+from blockmark_stream.records.subjects import Subject
+
+encode = msgspec.json.Encoder().encode
+
+# In JSON, the field that holds a subject's name also tells its kind.
+_NAME_FIELDS = {"post": b'"id"', "author": b'"author"'}
+_UPDATE = b'{%b:%b,%b,"revision":%d,"missing_pieces":%d,"incomplete":%b,"update_seq":%d,"update_id":"%b"%b}'
+
+
+class Source(msgspec.Struct, gc=False):
+    """Where a flagged text came from, so that its spans can be shown."""
+
+    text: str | None
+    """A whole post's text, which is empty if the post was sent as tokens. None for a stream."""
+    first_offset: int
+    last_offset: int
+
+
+class Update(msgspec.Struct, gc=False):
+    """What is known of a post or an author at one moment. docs/records.md describes its JSON."""
+
+    subject: Subject
+    result: Result
+    update_id: str
+    update_seq: int
+    revision: int = 0
+    missing_pieces: int = 0
+    incomplete: bool = False
+    posts: int | None = None
+    """The number of posts in an author's pool."""
+    passed: dict[str, msgspec.Raw | None] | None = None
+    """The user's own fields, which are copied from the events."""
+    source: Source | None = None
+    """Set for a flagged post. It is for runners, and is no part of the JSON."""
+
+    def to_json(self) -> bytes:
+        """The result's fields stand beside its own. Splicing them takes half the time of a joint dictionary."""
+        extra = self.passed if self.posts is None else {"posts": self.posts}
+        return _UPDATE % (
+            _NAME_FIELDS[self.subject.kind],
+            encode(self.subject.name),
+            _members_of(encode(self.result)),
+            self.revision,
+            self.missing_pieces,
+            b"true" if self.incomplete else b"false",
+            self.update_seq,
+            self.update_id.encode(),
+            b"," + _members_of(encode(extra)) if extra else b"",
+        )
+
+
+class Erasure(msgspec.Struct, gc=False):
+    """Stands among the updates for a subject whose earlier results are to be erased."""
+
+    subject: Subject
+
+    def to_json(self) -> bytes:
+        return b'{%b:%b,"deleted":true}' % (_NAME_FIELDS[self.subject.kind], encode(self.subject.name))
+
+
+class Alert(msgspec.Struct, gc=False):
+    """The update at which a subject was first flagged."""
+
+    alert_id: str
+    update: Update
+
+    @property
+    def subject(self) -> Subject:
+        return self.update.subject
+
+    def to_json(self) -> bytes:
+        return b'{"alert_id":%b,%b}' % (encode(self.alert_id), _members_of(self.update.to_json()))
+
+
+Published = Update | Erasure | Alert
+
+
+class Envelope(msgspec.Struct):
+    """The fields that an update's JSON has beside its subject and its result."""
+
+    update_id: str
+    update_seq: int
+    revision: int
+    missing_pieces: int
+    incomplete: bool
+
+
+class _Heading(msgspec.Struct):
+    id: str | None = None
+    author: Any = None
+    """A post may have one too, of any type, as a passed field."""
+    posts: int | None = None
+    deleted: bool = False
+    alert_id: str | None = None
+
+
+RESERVED_FIELDS = frozenset(
+    {*Result.__struct_fields__, *Envelope.__struct_fields__, "id", "posts", "deleted", "alert_id"}
+)
+
+_decode_heading = msgspec.json.Decoder(_Heading).decode
+_decode_envelope = msgspec.json.Decoder(Envelope).decode
+_decode_result = msgspec.json.Decoder(Result).decode
+
+
+def _members_of(json_object: bytes) -> bytes:
+    return json_object[1:-1]
+
+
+def from_json(data: bytes) -> Published:
+    """Reads what `to_json` wrote, apart from passed fields. Raises ValueError for anything else."""
+    heading = _decode_heading(data)
+    if heading.id is not None:
+        subject = Subject("post", heading.id)
+    else:
+        subject = Subject("author", msgspec.convert(heading.author, str))
+    if heading.deleted:
+        return Erasure(subject)
+    envelope = msgspec.structs.asdict(_decode_envelope(data))
+    update = Update(subject, _decode_result(data), posts=heading.posts, **envelope)
+    return update if heading.alert_id is None else Alert(heading.alert_id, update)
+
+
+def stable_id(*parts: object) -> str:
+    return hashlib.blake2s(encode(parts), digest_size=12).hexdigest()

@@ -1,0 +1,1 @@
+"""Runs the step on Kafka. This package alone needs the `kafka` extra."""

@@ -1,0 +1,116 @@
+"""All that the step remembers of one source, such as a file or a Kafka partition."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from typing import Self
+
+from blockmark.issued import IdList
+from blockmark_stream.records.subjects import Subject
+from blockmark_stream.step.clock import Clock
+from blockmark_stream.step.formats import AuthorState, StreamState, decode_state
+from blockmark_stream.step.table import Table
+
+
+class States:
+    def __init__(self, *, pools_here: bool = True) -> None:
+        """Unless it `pools_here`, the step hands finished posts back, to be taken to wherever their authors are."""
+        self.pools_here = pools_here
+        self.open = Table(StreamState, weigh=_held_bytes)
+        self.closed = Table(StreamState)
+        self.authors = Table(AuthorState)
+        self.lists: dict[str, IdList] = {}
+        """By digest, the short issued lists that open streams may have opened with."""
+        self.clock = Clock()
+        self._changed_lists: set[str] = set()
+
+    def __len__(self) -> int:
+        return len(self.open) + len(self.closed) + len(self.authors)
+
+    def stream(self, name: str) -> StreamState | None:
+        return self.open.get(name) or self.closed.get(name)
+
+    def put_stream(self, name: str, state: StreamState) -> None:
+        own, other = (self.open, self.closed) if state.progress else (self.closed, self.open)
+        other.remove(name)
+        own.put(name, state)
+
+    def keep_lists(self, lists: Mapping[str, IdList]) -> None:
+        """Adds the lists that a stream is about to use, and then drops those that no open stream uses."""
+        short = {digest: ids for digest, ids in lists.items() if ids.is_short}
+        if short.keys() <= self.lists.keys():
+            return
+        progresses = (state.progress for state in map(self.open.get, self.open) if state and state.progress)
+        used = {track.list_digest for progress in progresses for track in progress.tracks.values() if track}
+        kept = {digest: ids for digest, ids in self.lists.items() if digest in used} | short
+        self._changed_lists |= kept.keys() ^ self.lists.keys()
+        self.lists = kept
+
+    def take_changes(self) -> dict[Subject, bytes | None]:
+        """Returns what to store for each subject that has changed, or None to remove it. Store them in this order."""
+        changes: dict[Subject, bytes | None] = {}
+        for digest in self._changed_lists:
+            changes[Subject("list", digest)] = self.lists[digest].to_bytes() if digest in self.lists else None
+        for name in self.open.changed | self.closed.changed:
+            changes[Subject("post", name)] = self.open.encoded(name) or self.closed.encoded(name)
+        for name in self.authors.changed:
+            changes[Subject("author", name)] = self.authors.encoded(name)
+        self.forget_changes()
+        return changes
+
+    def forget_changes(self) -> None:
+        for changed in (self._changed_lists, self.open.changed, self.closed.changed, self.authors.changed):
+            changed.clear()
+
+    def restore(self, subject: Subject, stored: bytes | None) -> None:
+        """Takes back one entry of `take_changes`. Call `resume` after the last one."""
+        name = subject.name
+        match subject.kind, stored:
+            case "post", bytes(data):
+                self.put_stream(name, decode_state(data, StreamState))
+            case "author", bytes(data):
+                self.authors.put(name, decode_state(data, AuthorState))
+            case "list", bytes(data):
+                self.lists[name] = IdList.from_bytes(data)
+            case "post", None:
+                self.open.remove(name)
+                self.closed.remove(name)
+            case "author", None:
+                self.authors.remove(name)
+            case "list", None:
+                self.lists.pop(name, None)
+
+    def resume(self, clock: Clock | None, log_end: int | None = None) -> None:
+        """Goes on from restored states. With no stored clock, no time has passed since the most recent of them."""
+        self.forget_changes()
+        latest = max(table.resume(log_end) for table in (self.open, self.closed, self.authors))
+        self.clock = clock or Clock(latest)
+
+    def lend(self, names: Iterable[str]) -> Self:
+        """Moves these streams into states of their own, so that another thread can work on them."""
+        lent = type(self)(pools_here=False)
+        lent.clock, lent.lists = copy.copy(self.clock), dict(self.lists)
+        for name in names:
+            if state := self.stream(name):
+                lent.put_stream(name, state)
+                self.restore(Subject("post", name), None)
+                # What is stored for it stays true until it is taken back.
+                self.open.changed.discard(name)
+                self.closed.changed.discard(name)
+        return lent
+
+    def take_back(self, lent: Self) -> None:
+        self._changed_lists |= lent.lists.keys() - self.lists.keys()
+        self.lists |= lent.lists
+        for name in lent.open.changed | lent.closed.changed:
+            if state := lent.stream(name):
+                state.time = self.clock.now
+                self.put_stream(name, state)
+            else:
+                self.closed.changed.add(name)
+
+
+def _held_bytes(state: StreamState) -> int:
+    """Returns what a sender has made an open stream hold: its waiting pieces and its passed fields."""
+    if not (state.order.early or state.passed):
+        return 0
+    return state.order.waiting_bytes + sum(len(value or b"") for value in state.passed)

@@ -1,0 +1,190 @@
+"""The first half of the step: whole posts and the pieces of streams in, updates and finished posts out."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from blockmark import Detector, InputError, Result
+from blockmark_stream.records.events import AuthorPost, Content, Event, Passed
+from blockmark_stream.records.subjects import Subject
+from blockmark_stream.records.updates import Alert, Erasure, Source, Update, stable_id
+from blockmark_stream.step.formats import StreamState
+from blockmark_stream.step.ordering import Piece, checksum
+from blockmark_stream.step.output import Output, TextChange, TextPiece
+from blockmark_stream.step.pools import pooled_part
+from blockmark_stream.step.states import States
+
+# An update's id covers this many of its result's fields, from the first. Its issuer follows from its key.
+_IDENTIFYING_FIELDS = Result.__struct_fields__.index("issuer")
+
+
+class Streams:
+    def __init__(self, detector: Detector, states: States, output: Output, passed: Sequence[str]) -> None:
+        self._detector, self._states, self._output, self._passed = detector, states, output, passed
+
+    def apply(self, event: Event, result: Result | None) -> None:
+        """Applies one event. `result` is that of a whole post, if it has been scored already."""
+        if event.deleted:
+            self._erase(event)
+        elif event.seq is None:
+            self._whole_post(event, result or self._detector.detect(event.content))
+        else:
+            self._piece(event, event.seq)
+
+    def close(self, name: str, state: StreamState) -> None:
+        """Ends a stream that was never finished, with every piece that did arrive."""
+        try:
+            self._score_ready_pieces(name, state, give_up=True)
+            if state.progress:
+                self._advance(name, state, Piece("", final=True), incomplete=True)
+        finally:
+            state.progress = None
+            self._store(name, state)
+
+    def _whole_post(self, event: Event, result: Result) -> None:
+        content = checksum(event.content)
+        # It is numbered as if each block had had an update.
+        update = self._update(event.name, result, event.revision, content, event.passed, number=result.blocks + 1)
+        if result.verdict == "watermarked":
+            update.source = Source(event.content if isinstance(event.content, str) else "", event.offset, event.offset)
+            self._alert(update, content)
+        if event.author and event.content and self._detector.pools:
+            self._output.posts.append(AuthorPost(event.author, pooled_part(event.content)))
+        if event.revision and (state := self._states.stream(event.name)) and event.revision > state.revision:
+            self._store(event.name, StreamState(revision=event.revision, offset=max(event.offset, state.offset)))
+
+    def _erase(self, event: Event) -> None:
+        state = self._states.stream(event.name)
+        if state and state.accounts_for(event.offset):
+            return
+        self._output.updates.append(Erasure(Subject("post", event.name)))
+        if state:
+            # Only the name stays, so that a replay of earlier pieces cannot bring the stream back.
+            self._store(event.name, StreamState(erased=True, offset=event.offset))
+
+    def _piece(self, event: Event, seq: int) -> None:
+        self._detector.check(event.content)
+        state = self._states.stream(event.name)
+        if state and (state.accounts_for(event.offset) or event.revision < state.revision):
+            return
+        if state is None or state.erased or event.revision > state.revision:
+            state = self._open(event)
+        piece = Piece(event.content, event.final)
+        if state.order.is_repeat(seq, piece):
+            return
+        if state.progress is None:
+            raise InputError("stream_closed", f"piece {seq} is new, but the stream is closed; raise its revision")
+        state.progress.expect(event.content)
+        state.order.add(seq, piece)
+        state.offset = event.offset
+        state.author = state.author or (event.author if self._detector.pools else None)
+        state.passed = _first_given(state.passed, event.passed)
+        if isinstance(event.content, str):
+            self._text_of(event.name).pieces.append(TextPiece(event.revision, seq, event.content))
+        self._score_ready_pieces(event.name, state, give_up=False)
+        self._store(event.name, state)
+
+    def _open(self, event: Event) -> StreamState:
+        self._states.keep_lists(self._detector.lists)
+        self._output.texts[event.name] = TextChange(replaces=True)
+        return StreamState(revision=event.revision, progress=self._detector.open(), first_offset=event.offset)
+
+    def _score_ready_pieces(self, name: str, state: StreamState, *, give_up: bool) -> None:
+        for piece in state.order.take(give_up=give_up):
+            state.checksum = checksum(piece.content, state.checksum)
+            if state.opening is None:
+                state.opening = state.checksum
+            if state.author and piece.content:
+                state.head = pooled_part(_joined(state.head, piece.content))
+            self._advance(name, state, piece, incomplete=state.order.missing > 0)
+
+    def _advance(self, name: str, state: StreamState, piece: Piece, *, incomplete: bool) -> None:
+        assert state.progress is not None
+        results = self._detector.advance(
+            state.progress, piece.content, final=piece.final, kept_lists=self._states.lists
+        )
+        for result in results:
+            state.updates += 1
+            update = self._update(
+                name,
+                result,
+                state.revision,
+                state.checksum,
+                state.passed,
+                number=state.updates,
+                missing=state.order.missing,
+                incomplete=incomplete,
+            )
+            if result.key_id:
+                update.source = Source(None, state.first_offset, state.offset)
+                # An alert under a key that has been revoked since stands for nothing.
+                if not any(key.id in state.alerted_keys for key in self._detector.keys):
+                    self._alert(update, state.opening, *state.alerted_keys)
+                    state.alerted_keys += (result.key_id,)
+        if piece.final:
+            state.progress = None
+
+    def _update(
+        self,
+        name: str,
+        result: Result,
+        revision: int,
+        content_checksum: int,
+        passed: Passed,
+        *,
+        number: int,
+        missing: int = 0,
+        incomplete: bool = False,
+    ) -> Update:
+        """Adds an update to the output. Its id covers the content, so two texts under one name never share one."""
+        copied = self._copies(passed) if self._passed else []
+        identifying = msgspec.structs.astuple(result)[:_IDENTIFYING_FIELDS]
+        update_id = stable_id(name, identifying, revision, content_checksum, missing, incomplete, copied)
+        update = Update(Subject("post", name), result, update_id, number, revision, missing, incomplete)
+        if copied:
+            update.passed = dict(zip(self._passed, copied, strict=True))
+        self._output.updates.append(update)
+        return update
+
+    def _copies(self, passed: Passed) -> list[msgspec.Raw | None]:
+        if len(passed) != len(self._passed):  # the stream opened under another list of fields
+            return [None] * len(self._passed)
+        return [msgspec.Raw(value) if value else None for value in passed]
+
+    def _alert(self, update: Update, *distinguishing: object) -> None:
+        # The paper's rule flags a tenth of all unmarked texts, so it must never accuse anyone.
+        if not self._detector.paper:
+            alert_id = stable_id(update.subject.name, update.revision, *distinguishing)
+            self._output.alerts.append(Alert(alert_id, update))
+
+    def _text_of(self, name: str) -> TextChange:
+        if name not in self._output.texts:
+            self._output.texts[name] = TextChange()
+        return self._output.texts[name]
+
+    def _store(self, name: str, state: StreamState) -> None:
+        """Keeps a stream's state. One that has ended goes to its author's pool, and keeps none of its text."""
+        if state.progress is None:
+            if state.author and state.head:
+                self._output.posts.append(AuthorPost(state.author, state.head))
+            state.passed, state.author, state.head, state.order.early = (), None, "", {}
+            if state.alerted_keys:
+                self._text_of(name).ended = True
+            else:
+                self._output.texts[name] = TextChange(replaces=True)
+        state.time = self._states.clock.now
+        self._states.put_stream(name, state)
+
+
+def _first_given(known: Passed, new: Passed) -> Passed:
+    """Each passed field keeps the first value that any piece gave it."""
+    if not known or len(known) != len(new):
+        return new
+    return tuple(old or value for old, value in zip(known, new, strict=True))
+
+
+def _joined(head: Content, more: Content) -> Content:
+    """Both are text or both are tokens, apart from an empty head."""
+    if isinstance(head, list) and isinstance(more, list):
+        return head + more
+    return head + more if isinstance(head, str) and isinstance(more, str) else more
