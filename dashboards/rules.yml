@@ -17,11 +17,11 @@ groups:
         expr: sum(increase(blockmark_decoy_trials_total[1h]))
       - record: blockmark:decoy_hits:increase1h
         expr: sum by (level) (increase(blockmark_decoy_hits_total[1h]))
-      - record: job:blockmark_processes:count
+      - record: blockmark:processes:count
         expr: count by (job) (up{job=~"blockmark-(processor|worker)"})
       # Old and new processes overlap during a restart, so only a number that lasts counts as usual.
-      - record: job:blockmark_processes:min5m
-        expr: min_over_time(job:blockmark_processes:count[5m])
+      - record: blockmark:processes:min5m
+        expr: min_over_time(blockmark:processes:count[5m])
 
       # Copies of one false alarm are all flagged, so this counts distinct texts. The first term is a floor,
       # and the second keeps the false alarms that alpha 1e-6 allows from reaching it at any volume.
@@ -108,7 +108,7 @@ groups:
       - alert: BlockmarkProcessorDown
         expr: |
           up{job="blockmark-processor"} == 0
-          or max(max_over_time(job:blockmark_processes:min5m{job="blockmark-processor"}[1d]))
+          or max(max_over_time(blockmark:processes:min5m{job="blockmark-processor"}[1d]))
              > (count(up{job="blockmark-processor"}) or vector(0))
         for: 2m
         labels: {severity: critical}
@@ -119,7 +119,7 @@ groups:
       - alert: BlockmarkWorkerDown
         expr: |
           up{job="blockmark-worker"} == 0
-          or max(max_over_time(job:blockmark_processes:min5m{job="blockmark-worker"}[1d]))
+          or max(max_over_time(blockmark:processes:min5m{job="blockmark-worker"}[1d]))
              > (count(up{job="blockmark-worker"}) or vector(0))
         for: 2m
         labels: {severity: critical}

@@ -172,7 +172,9 @@ def test_losing_its_list_takes_back_nothing_that_a_stream_has_shown(name):
 
 @pytest.mark.parametrize("stored", STORED, ids=lambda stored: f"{stored['key']} {stored['issued']}")
 def test_every_scorers_format_1_state_goes_on(stored):
-    detector = Detector(Keyring([key_named(stored["key"])]), payloads=stored["issued"])
+    key = key_named(stored["key"])
+    as_stored_then = msgspec.structs.replace(key, tokenizer=msgspec.structs.replace(key.tokenizer, splitting=None))
+    detector = Detector(Keyring([as_stored_then]), payloads=stored["issued"])
     progress = msgspec.msgpack.decode(base64.b64decode(stored["progress"]), type=Progress)
     for track in progress.tracks.values():
         track.list_digest = IdList(stored["issued"]).digest if stored["issued"] else ""

@@ -293,11 +293,11 @@ def test_tokens_that_wait_while_their_key_is_revoked_still_get_a_result(key, end
 
 
 def test_a_stream_that_trips_a_bug_as_it_closes_is_rejected_once_and_alone(keyring, monkeypatch):
-    run = Run(Detector(keyring)).feed({"id": text, "seq": 1, "text": text} for text in ("before", "poison", "after"))
+    run = Run(Detector(keyring)).feed({"id": text, "seq": 1, "text": text} for text in ("ahead", "poison", "then"))
     advance = run.detector.advance
     monkeypatch.setattr(run.detector, "advance", lambda *a, **k: 1 / 0 if a[1] == "poison" else advance(*a, **k))
     run.wait(300).wait(300)
-    assert ([final["id"] for final in run.finals], run.codes) == (["before", "after"], ["internal_error"])
+    assert ([final["id"] for final in run.finals], run.codes) == (["ahead", "then"], ["internal_error"])
 
 
 def test_a_stream_alerts_again_only_if_the_key_of_its_alert_is_revoked(key):

@@ -51,7 +51,7 @@ def test_a_token_is_placed_alike_by_section_and_in_one_pass(name, text, section,
 @pytest.mark.parametrize("name", FAMILIES)
 @given(some=st.lists(texts, max_size=3), longest=st.sampled_from([7, 60, 700]))
 def test_a_long_text_read_in_several_calls_gives_the_tokens_and_places_of_one(name, some, longest):
-    reader, batch = reader_for(load_tokenizer(name)), [*some, HUMAN[:1100]]
+    reader, batch = reader_for(load_tokenizer(tokenizer_name(name))), [*some, HUMAN[:1100]]
 
     def read():
         tokens, bounds = reader.read_whole(batch)

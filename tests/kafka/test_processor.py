@@ -217,6 +217,8 @@ TOMBSTONES = {
     b'"half a quote': '"half a quote',
     b'{"user": 15}': None,
     FRAME + b"\x08avro": None,
+    b"\x08avro": None,
+    b'["shard", 17]': None,
     (16).to_bytes(8): None,
     b"caf\xe9": None,
     b"x" * 2000: None,

@@ -189,3 +189,10 @@ def test_a_stream_that_a_large_request_is_scoring_takes_other_requests_in_turn(s
         list(threads.map(api.post, [events[:-2], events[:-2], events[-2], events[-1]]))
     whole = detector.detect(HUMAN * 3)
     assert api.stream("book").items() >= {"final": True, "tokens": whole.tokens, "incomplete": False}.items()
+
+
+def test_a_stream_does_not_fall_silent_within_one_large_request(serve, key, detector):
+    api, text = serve("--idle-timeout", 1), marked_text(key, 7)
+    first, *rest = pieces("a", text, 300)
+    updates = api.post([first, *({"text": human_text(number % 300)} for number in range(10_000)), *rest])["updates"]
+    assert (updates[-1]["p_value"], updates[-1]["incomplete"]) == (detector.detect(text).p_value, False)

@@ -40,17 +40,24 @@ class _Reserve:
         self._file: IO[bytes] | None = None
         self.size = min(_RESERVE_BYTES, shutil.disk_usage(folder).total // 4)
 
+    def fits(self) -> bool:
+        return self._most() >= self.size
+
+    def _most(self) -> int:
+        return shutil.disk_usage(self._folder).free * 2 // 3
+
     def claim(self) -> bool:
-        """Returns whether the disk has room for it, and some to spare."""
+        """Holds back as much of it as leaves the disk some room. Returns whether it could be written."""
         self.release()
         with contextlib.suppress(OSError), contextlib.ExitStack() as cleanup:
-            if shutil.disk_usage(self._folder).free > 1.5 * self.size:
-                file = cleanup.enter_context(tempfile.TemporaryFile(dir=self._folder))
-                file.write(bytes(self.size))
-                file.flush()
-                self._file = file
-                cleanup.pop_all()
-        return self._file is not None
+            size = min(self.size, self._most())
+            file = cleanup.enter_context(tempfile.TemporaryFile(dir=self._folder))
+            file.write(bytes(size))
+            file.flush()
+            self._file = file
+            cleanup.pop_all()
+            return True
+        return False
 
     def release(self) -> None:
         if self._file:
@@ -127,7 +134,7 @@ class Database:
         """Takes up writing again if the disk has room, or the file has room within."""
         if self.full_since is None or not self.scrub():
             return
-        if self._reserve.claim():
+        if self._reserve.fits() and self._reserve.claim():
             self._limit_pages(_ANY_PAGE_COUNT)
             self.full_since = None
         if self.failure and (self.full_since is None or self.has_room_within):

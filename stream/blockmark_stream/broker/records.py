@@ -93,9 +93,9 @@ def name_in_key(key: bytes | None, fields: Fields) -> str:
     with contextlib.suppress(InputError, UnicodeDecodeError):
         if key.startswith(b"\0"):
             value = decode_record(key[_SCHEMA_HEADER:])
-        else:
+        elif key[:1] >= b" ":  # binary formats begin with a length
             value = key.decode()
-            if key.startswith((b'"', b"{")):
+            if key.startswith((b'"', b"{", b"[")):
                 value = decode_record(key)
     if type(value) is dict:
         # Kafka Connect wraps a key with its schema. A key's fields are seldom nested as the value's are.

@@ -50,12 +50,25 @@ class SqliteRunner(Backend):
         self._last_turn = time.monotonic()
         self._evicted = False
         """Whether there may be updates that no request has announced."""
+        self._unfinished: list[set[str]] = []
+        """The streams in each request that is under way. Waiting for its turn does not make one silent."""
         self._held: dict[str, asyncio.Event] = {}
         """The streams that a request is working on, and when it lets go of them."""
 
     async def submit(self, body: bytes, origin: str) -> Acknowledgement:
         arrived, answer = time.monotonic(), Acknowledgement()
         records = await aside_unless(len(body) <= QUICK_BYTES, self.fields.parse, body, origin)
+        names = streams_in(records)
+        self._unfinished.append(names)
+        try:
+            await self._apply_in_turns(records, answer)
+        finally:
+            self._unfinished.remove(names)
+        answer.accepted = max(len(records) - len(answer.rejections), 0)
+        self.step.metrics.latency.observe(time.monotonic() - arrived)
+        return answer
+
+    async def _apply_in_turns(self, records: Batch, answer: Acknowledgement) -> None:
         first = 0
         while first < len(records):
             await self._require_no_problem()
@@ -64,9 +77,6 @@ class SqliteRunner(Backend):
             answer.updates += [b",".join(bodies)] if bodies else []
             answer.rejections += output.rejections
             first += len(batch)
-        answer.accepted = max(len(records) - len(answer.rejections), 0)
-        self.step.metrics.latency.observe(time.monotonic() - arrived)
-        return answer
 
     async def _require_no_problem(self) -> None:
         if self._database.failure:
@@ -186,6 +196,8 @@ class SqliteRunner(Backend):
     async def _work(self) -> None:
         await asyncio.sleep(self._tick_seconds)
         if not self.problem():
+            waiting = itertools.chain(*self._unfinished)
+            await self.call(lambda: self._sound_states().keep_awake(waiting, self.step.limits.idle_timeout / 4))
             await self.apply([], adds=False)
         if self._evicted:
             self._evicted = False

@@ -85,6 +85,13 @@ class States:
         latest = max(table.resume(log_end) for table in (self.open, self.closed, self.authors))
         self.clock = clock or Clock(latest)
 
+    def keep_awake(self, names: Iterable[str], longest_silence: float) -> None:
+        """Starts afresh the silence of these open streams, where it is longer than that."""
+        for name in names:
+            if (state := self.open.get(name)) and self.clock.now - state.time > longest_silence:
+                state.time = self.clock.now
+                self.open.put(name, state)
+
     def lend(self, names: Iterable[str]) -> Self:
         """Moves these streams into states of their own, so that another thread can work on them."""
         lent = type(self)(pools_here=False)

@@ -98,5 +98,5 @@ class Table(Generic[S]):
             if log_end is not None and row.offset >= log_end and (state := self.get(name)):
                 state.offset = -1
                 self.put(name, state)
-        self._rows = OrderedDict(sorted(self._rows.items(), key=lambda item: (item[1].time, item[1].offset)))
+        self._rows = OrderedDict(sorted(self._rows.items(), key=lambda item: (item[1].time, item[1].offset, item[0])))
         return max((row.time for row in self._rows.values()), default=0.0)
