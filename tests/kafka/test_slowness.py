@@ -1,4 +1,4 @@
-"""Slow progress is progress. The watchdog's patience is cut to 3 seconds here, and the work is slowed to outlast it."""
+"""Slow progress is progress. The watchdog's patience is cut to 4 seconds here, and the work is slowed to outlast it."""
 
 import sys
 
@@ -17,7 +17,7 @@ from blockmark_stream.step import Step
 def slowed(function, seconds):
     return lambda *given, **named: time.sleep(seconds(*given)) or function(*given, **named)
 
-watchdog.PATIENCE_SECONDS = 3
+watchdog.PATIENCE_SECONDS = 4
 {}
 main()
 """
@@ -37,8 +37,8 @@ def deployment(deployment):
 @pytest.mark.parametrize(
     "slowing",
     [
-        "Update.to_json = slowed(Update.to_json, lambda _: 0.001)",
-        "Step.apply = slowed(Step.apply, lambda _step, _states, batch, *_: 4 * (len(batch) == 500))",
+        "Update.to_json = slowed(Update.to_json, lambda _: 0.0009)",
+        "Step.apply = slowed(Step.apply, lambda _step, _states, batch, *_: 5 * (len(batch) == 500))",
     ],
     ids=["publishing", "scoring"],
 )
@@ -65,7 +65,7 @@ def test_a_long_changelog(deployment):
 
 def test_a_large_record_does_not_hold_up_a_rebalance(deployment):
     deployment.produce([(None, [{"id": number, "text": "x"} for number in range(30_000)])])
-    slow = start(deployment, "Update.to_json = slowed(Update.to_json, lambda _: 0.002)")
+    slow = start(deployment, "Update.to_json = slowed(Update.to_json, lambda _: 0.001)")
     wait_until(lambda: deployment.read("updates"), "the first update")
     assert (slow.stop(), "without a checkpoint" in slow.log) == (0, False)
     assert len(deployment.read("updates")) < 30_000
@@ -75,4 +75,4 @@ def test_a_large_record_does_not_hold_up_a_rebalance(deployment):
 
 def test_a_processor_that_is_stuck_still_restarts(deployment):
     processor = start(deployment, "processor.Processor._take_over = lambda _: __import__('asyncio').sleep(0)")
-    processor.wait_for("no progress for 3 s").wait_for("restarting")
+    processor.wait_for("no progress for 4 s").wait_for("restarting")

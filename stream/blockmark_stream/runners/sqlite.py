@@ -30,7 +30,7 @@ from blockmark_stream.web.guard import RefusalError
 _TURN_EVENTS = 2048
 _TURN_LENGTH = 1 << 18
 # Posts are pooled on the store's thread, so a turn has at most this many of those, shared between the keys.
-_TURN_POOLED_POSTS = 48
+_TURN_POOLED_POSTS = 24
 
 
 class Applied(NamedTuple):
@@ -86,11 +86,11 @@ class SqliteRunner(Backend):
 
     def _next_turn(self, records: Batch) -> Batch:
         """Returns as many of the first records as fit in one turn, and at least one."""
-        count = bisect.bisect(list(itertools.accumulate(lengths_in(records))), _TURN_LENGTH)
         if (detector := self.step.detector).pools:
-            pooled = [at for at, record in enumerate(records[:count]) if type(record) is Event and record.author]
+            pooled = (at for at, record in enumerate(records) if type(record) is Event and record.author)
             most = max(_TURN_POOLED_POSTS // len(detector.keys), 1)
-            count = pooled[most] if len(pooled) > most else count
+            records = records[: next(itertools.islice(pooled, most, None), len(records))]
+        count = bisect.bisect(list(itertools.accumulate(lengths_in(records))), _TURN_LENGTH)
         return records[: max(count, 1)]
 
     async def erase(self, subject: Subject) -> None:

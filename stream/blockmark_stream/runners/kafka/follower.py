@@ -29,6 +29,8 @@ from blockmark_stream.web.guard import RefusalError
 _SEND_SECONDS = 10
 _TEXT_SECONDS = 3
 _RECORDS_PER_TURN = 500
+# A request needs several turns of the event loop, which it shares with the processor.
+_SENDS_BESIDE_REQUESTS = 100
 # An update takes about this much of the store, which bounds how far back it is worth reading.
 _ROW_BYTES = 600
 
@@ -42,6 +44,7 @@ class Follower(Backend):
     ) -> None:
         super().__init__(step, fields, Database(None), retention)
         self._broker, self._processor = broker, processor
+        processor.sends_at_once = _SENDS_BESIDE_REQUESTS
         self._consumer: Any = None
         self._unstored: list[Any] = []
         """Records that were fetched, and wait for their turn or for room on the disk."""

@@ -39,9 +39,7 @@ CHECKPOINT_SECONDS = 1.0
 _SURVEY_SECONDS = 5
 _DRAIN_SECONDS = 25
 # A fetch, or one large record, is stepped this many events at a time.
-_STEP_EVENTS = 1000
-# Other tasks get a turn after this many records have been sent.
-_SENDS_AT_ONCE = 500
+_STEP_EVENTS = 5000
 _REFUSALS = (
     errors.TopicAuthorizationFailedError,
     errors.GroupAuthorizationFailedError,
@@ -88,6 +86,8 @@ class Processor:
         """Once set, memory may be ahead of the broker, and only a restart can go on safely."""
         self.partitions: dict[TopicPartition, Partition] | None = None
         """None until the assigned partitions are restored and positioned."""
+        self.sends_at_once = 2000
+        """Other tasks get a turn after this many records have been sent. Fewer make smaller, dearer batches."""
         self._broker, self._group, self._step, self._fields = broker, group, step, fields
         self._from_latest = from_latest
         self._assigned: set[TopicPartition] | None = None
@@ -234,7 +234,7 @@ class Processor:
         send, sent = self.app.sender.send, []
         for topic, value, key, partition, headers in messages:
             sent.append(await send(topic, value, key, partition, headers=headers))
-            if len(sent) % _SENDS_AT_ONCE == 0:
+            if len(sent) % self.sends_at_once == 0:
                 self.watchdog.note_progress()
                 await asyncio.sleep(0)
         return sent
