@@ -1,5 +1,6 @@
 """What the routes and the page show of the stored results."""
 
+import itertools
 from typing import NamedTuple
 
 import msgspec
@@ -51,8 +52,8 @@ def recent_updates(store: Store) -> list[Listed]:
     latest: dict[Subject, Row] = {}
     for row in store.newest("updates", 20 * _LISTED):
         latest.setdefault(row.subject, row)
-    shown = [row for row in latest.values() if isinstance(from_json(row.body), Update)]
-    return [Listed(row.time, msgspec.Raw(row.body)) for row in shown[:_LISTED]]
+    shown = (row for row in latest.values() if isinstance(from_json(row.body), Update))
+    return [Listed(row.time, msgspec.Raw(row.body)) for row in itertools.islice(shown, _LISTED)]
 
 
 def recent_alerts(store: Store) -> list[Listed]:

@@ -74,7 +74,6 @@ class Worker(ConsumerRebalanceListener):
         )
         self._revision = 0
         self._rebalances = 0
-        self._own_detector: Detector | None = None
 
     def on_partitions_revoked(self, revoked: Iterable[TopicPartition]) -> None:
         self._rebalances += 1
@@ -216,7 +215,6 @@ class Worker(ConsumerRebalanceListener):
     def _check_own_output(self, texts: list[str], payloads: list[int], keyring: Keyring) -> None:
         """Reads the decoded texts blind, as a processor would."""
         key = self._generator.key_in(keyring)
-        if self._own_detector is None or self._own_detector.keys != [key]:
-            self._own_detector = Detector(Keyring([key]), tokenizers=[self._generator.name])
-        for result, payload in zip(self._own_detector.detect_batch(texts), payloads, strict=True):
+        detector = Detector(Keyring([key]), tokenizers=[self._generator.name])
+        for result, payload in zip(detector.detect_batch(texts), payloads, strict=True):
             self._metrics.observe_text(key.id, payload, result)
