@@ -13,7 +13,7 @@ $(VENV)/.installed: pyproject.toml
 	touch $@
 
 demo: install
-	$(BIN)/blockmark demo --model openai-community/gpt2
+	$(BIN)/blockmark demo --model HuggingFaceTB/SmolLM2-135M-Instruct
 
 kafka: install
 	$(BIN)/python -m dev.local_kafka

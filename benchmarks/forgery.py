@@ -4,19 +4,23 @@ That takes thousands of texts, so a word-pair model of web text writes them, und
 that model exactly, and it has few contexts. Both favour the forger.
 """
 
-import collections
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from benchmarks import corpus
-from blockmark import Detector, Session
+from benchmarks.word_pairs import CHOICES, TOKENS, Model, draw, marked, session_for
+from blockmark import Detector
+from blockmark.schemes import Weave1
+from blockmark.schemes.weave.lexicons import CONTEXT_BYTES
+from blockmark.text.plain import plain_vocabulary
 from blockmark.text.tokenizer import load_tokenizer
-from blockmark_eval.methods import parse_method
+from blockmark_eval.methods import Own, parse_method
 
 SAMPLES = (1, 3, 10, 30, 100, 300, 1000, 3000)
-TOKENS, CHOICES, KEYS, ATTEMPTS = 200, 50, 2, 20
+KEYS, ATTEMPTS = 2, 20
 OWN_ID, VICTIM = 5, 9
 # The forger takes the better of these biases.
 STRENGTHS = (3, 6)
@@ -27,72 +31,41 @@ COPIED = 0.2
 class Shape(NamedTuple):
     """What the forger knows of a scheme, from its documentation."""
 
-    context: int
-    """The earlier tokens that a token's side depends on."""
+    feature: Callable
+    """From the text so far and some offered tokens: one number for each, made of all that its side depends on."""
     period: int
     group: int
     """The positions in a row that share one split."""
 
 
+def after_tokens(count):
+    def feature(text, offers):
+        context = 0
+        for token in text[max(len(text) - count, 0) :]:
+            context = (context << 16) | token
+        return (context << 16) | offers
+
+    return feature
+
+
+def after_letters(text, offers):
+    vocabulary, context = plain_vocabulary(load_tokenizer(corpus.MODEL)), 0
+    for letter in b"".join(vocabulary.forms[token].strip() for token in text[-CONTEXT_BYTES:])[-CONTEXT_BYTES:]:
+        context = (context << 5) | (letter & 31)
+    return (context << 16) | vocabulary.pieces[offers].astype(np.int64)
+
+
 SHAPES = {
-    "block": Shape(0, 248, 31),
-    "block code=bch:31,16": Shape(0, 248, 31),
-    "codebook": Shape(1, 128, 128),
-    "weave": Shape(2, 1, 1),
+    "block": Shape(after_tokens(0), 248, 31),
+    "block code=bch:31,16": Shape(after_tokens(0), 248, 31),
+    "codebook": Shape(after_tokens(1), 128, 128),
+    "weave, format 1": Shape(after_tokens(2), 1, 1),
+    "weave": Shape(after_letters, 1, 1),
 }
 
 
-class Model:
-    """Whole words only, so that a text keeps its tokens."""
-
-    def __init__(self, data, tokenizer):
-        words = np.array(
-            [piece[0] == "\u0120" and piece[1:].isascii() and piece[1:].isalpha() for piece in tokenizer.pieces]
-        )
-        tokens = tokenizer.encode([row["text"] for name in ("c4", "wikitext") for row in corpus.rows(data, name)])[0]
-        self.tokens = tokens[words[tokens]].tolist()
-        common, followers = collections.Counter(self.tokens).most_common(CHOICES), collections.defaultdict(dict)
-        for (before, token), count in collections.Counter(zip(self.tokens, self.tokens[1:], strict=False)).items():
-            followers[before][token] = count
-        prior, self.next = {token: count / common[0][1] for token, count in common}, {}
-        for before in set(self.tokens):
-            offers, weights = zip(*collections.Counter(prior | followers[before]).most_common(CHOICES), strict=True)
-            self.next[before] = np.array(offers), np.array(weights) / sum(weights)
-
-    def write(self, choose, rng):
-        text, before = [], self.tokens[rng.integers(len(self.tokens))]
-        while len(text) < TOKENS:
-            text.append(before := int(choose(text, *self.next[before])))
-        return text
-
-
-def draw(offers, weights, rng):
-    totals = weights.cumsum()
-    return offers[totals.searchsorted(rng.random() * totals[-1])]
-
-
-def session_for(keyring, payload, rng):
-    return Session.create(keyring, payload, tokenizer=corpus.MODEL, seed=int(rng.integers(1 << 62)))
-
-
-def marked(model, keyring, payload, rng):
-    session = session_for(keyring, payload, rng)
-
-    def choose(text, offers, chances):
-        logits = np.log(chances)
-        if session.picks:
-            return session.pick(text, logits, candidates=offers)
-        return draw(offers, chances * np.exp(session.bias(text, logits, candidates=offers)), rng)
-
-    return model.write(choose, rng)
-
-
 def features(shape, text, at, offers):
-    """One number for each offered token, made of all that its side depends on."""
-    key = at % shape.period // shape.group
-    for token in text[max(at - shape.context, 0) : at]:
-        key = (key << 16) | token
-    return (key << 16) | offers
+    return ((at % shape.period // shape.group) << 48) | shape.feature(text[:at], offers)
 
 
 class Forger:
@@ -153,25 +126,35 @@ def successes(model, method, shape, seed):
     for count in counts:
         forger, seen = Forger(model, shape, samples[:count]), list(map(triples, [victims_text, *samples[:count]]))
         for attack, signs, wanted in (
-            ("Forge the samples' id", forger.signs, {OWN_ID}.__contains__),
-            ("Change to any other id, by inverting", -forger.signs, lambda payload: payload not in (None, OWN_ID)),
-            ("Change to an id seen in one text", forger.signs_in(victims_text), {VICTIM}.__contains__),
+            ("Be flagged, with an id or none", forger.signs, lambda r: r.verdict == "watermarked"),
+            ("Forge the samples' id", forger.signs, lambda r: r.payload == OWN_ID),
+            (
+                "Change to any other id, by inverting",
+                -forger.signs,
+                lambda r: r.payload not in (None, OWN_ID),
+            ),
+            (
+                "Change to an id seen in one text",
+                forger.signs_in(victims_text),
+                lambda r: r.payload == VICTIM,
+            ),
         ):
             for strength in STRENGTHS:
                 texts = [forger.write(model, signs, strength, rng) for _ in range(ATTEMPTS)]
-                passed = [
-                    triples(t) for t, r in zip(texts, detector.detect_batch(texts), strict=True) if wanted(r.payload)
-                ]
+                passed = [triples(t) for t, r in zip(texts, detector.detect_batch(texts), strict=True) if wanted(r)]
                 new = sum(max(len(own & other) for other in seen) < COPIED * TOKENS for own in passed)
                 found[attack, count] = max(found.get((attack, count), 0), new)
     return found
 
 
 def main():
-    tokenizer = load_tokenizer(corpus.MODEL)
-    model, body = Model(corpus.arguments(__doc__).parse_args().data, tokenizer), []
-    for name, shape in SHAPES.items():
-        runs = [successes(model, parse_method(name, tokenizer), shape, seed) for seed in range(KEYS)]
+    parser = corpus.arguments(__doc__)
+    parser.add_argument("--only", choices=SHAPES, action="append")
+    options, tokenizer = parser.parse_args(), load_tokenizer(corpus.MODEL)
+    model, body = Model(options.data, tokenizer), []
+    for name in options.only or SHAPES:
+        method = Own(Weave1.create(), tokenizer) if name == "weave, format 1" else parse_method(name, tokenizer)
+        runs = [successes(model, method, SHAPES[name], seed) for seed in range(KEYS)]
         for attack in dict.fromkeys(attack for attack, _ in runs[0]):
             cells = [(attack, count) for count in SAMPLES]
             shares = (f"{sum(run[c] for run in runs) / KEYS / ATTEMPTS:.2f}" if c in runs[0] else "" for c in cells)

@@ -1,6 +1,5 @@
 """Evidence pooled by author: detection from short posts, and false alarms on human authors."""
 
-import collections
 import random
 
 import numpy as np
@@ -25,18 +24,19 @@ def main():
     rng, decode = random.Random(0), load_tokenizer(corpus.MODEL).reference.decode
     human = [row["text"] for row in corpus.rows(options.data, "posts")]
     made, body = corpus.generations(options.data, "report", "weave"), []
-    # An author's posts either answer five prompts, or are parts of one text that do not touch.
-    separate = corpus.generations(options.data, "report", "weave-posts")
-    by_author = collections.defaultdict(list)
-    for one in separate:
-        by_author[one["key"], one["payload"]].append(decode(one["tokens"]))
+    # An author's posts either are the starts of five texts, or are parts of one text that do not touch.
+    starts = [
+        ((five[0]["key"], None), [decode(one["tokens"][:20]) for one in five])
+        for five in (made[at : at + 5] for at in range(0, len(made), 5))
+        if five[0]["key"] == five[-1]["key"]
+    ]
     sliced = [
         ((one["key"], one["payload"]), [decode(one["tokens"][at : at + 20]) for at in range(0, 200, 40)])
         for one in made
     ]
     for name, authors, history in (
-        ("Five 20-token posts", by_author.items(), 0),
-        ("The same after 500 human posts", by_author.items(), 500),
+        ("Five 20-token posts", starts, 0),
+        ("The same after 500 human posts", starts, 500),
         ("Five 20-token parts of one text", sliced, 0),
     ):
         results = [pooled(detector(key, "weave"), [*rng.sample(human, history), *posts]) for (key, _), posts in authors]

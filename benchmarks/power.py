@@ -63,7 +63,8 @@ def evidence(key, payload, texts):
     tokens, bounds = reader_for(tokenizer).read_whole(texts)
     scorer = LatticeScorer(own.scheme.schedule(own.secret, tokenizer), 1e6, listed_payloads(64, IdList([payload])))
     return [
-        reading.evidence for reading in scorer.read_whole([Window.of_tokens(r) for r in np.split(tokens, bounds[1:-1])])
+        reading.evidence
+        for reading in scorer.read_windows([Window.of_tokens(r) for r in np.split(tokens, bounds[1:-1])])
     ]
 
 

@@ -19,16 +19,36 @@ _SPARE_TOKENS = 128
 QUICK_TYPE = torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
 
 
+class _Rows:
+    """Notes which rows of a batch have not ended. transformers goes on feeding the others an end token."""
+
+    def __init__(self, model):
+        self.going, self._ends = None, torch.tensor(model.generation_config.eos_token_id)
+        model.get_input_embeddings().register_forward_pre_hook(self._note)
+
+    def _note(self, _module, inputs):
+        ended = torch.isin(inputs[0][:, -1], self._ends)
+        self.going = (~ended).nonzero()[:, 0] if inputs[0].shape[1] == 1 and ended.any() and not ended.all() else None
+
+
 class _PackedLinear(torch.nn.Module):
-    def __init__(self, weight, bias):
+    def __init__(self, weight, bias, rows=None):
         super().__init__()
+        self._rows = rows
         self._weight = torch.ops.mkldnn._reorder_linear_weight(weight.detach().to(QUICK_TYPE).contiguous(), 64)
         self._bias = None if bias is None else bias.detach().to(QUICK_TYPE)
 
     def forward(self, inputs):
-        return torch.ops.mkldnn._linear_pointwise(
-            inputs.to(QUICK_TYPE), self._weight, self._bias, "none", [], ""
+        going = self._rows.going if self._rows else None
+        some = inputs if going is None else inputs[going]
+        outputs = torch.ops.mkldnn._linear_pointwise(
+            some.to(QUICK_TYPE), self._weight, self._bias, "none", [], ""
         ).float()
+        return (
+            outputs
+            if going is None
+            else outputs.new_zeros(*inputs.shape[:-1], outputs.shape[-1]).index_copy_(0, going, outputs)
+        )
 
 
 def _append(layer, keys, values, *_, **__):
@@ -101,6 +121,7 @@ def quicken(model):
     AttentionInterface.register("quick", _attend)
     AttentionMaskInterface.register("quick", sdpa_mask)
     model.set_attn_implementation("quick")
+    rows = _Rows(model)
     for parent in list(model.modules()):
         for name, child in parent.named_children():
             if name == "lm_head":
@@ -108,7 +129,7 @@ def quicken(model):
                 setattr(parent, name, _PackedLinear(child.weight - child.weight[:5000].mean(dim=0), None))
             elif isinstance(child, torch.nn.Linear | Conv1D):
                 weight = child.weight.T if isinstance(child, Conv1D) else child.weight
-                setattr(parent, name, _PackedLinear(weight, child.bias))
+                setattr(parent, name, _PackedLinear(weight, child.bias, rows))
             elif type(child).__name__ == "NewGELUActivation":
                 setattr(parent, name, torch.nn.GELU("tanh"))
     return model

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import corpus, timing
+from benchmarks import corpus, timing, word_pairs
 from blockmark import Detector
 from blockmark.text.tokenizer import load_tokenizer
 
@@ -29,11 +29,21 @@ def synthid_scorer():
     return score
 
 
+def marked_passages(data, keyring, setup, count):
+    """Distinct texts with many ids. A real model would take hours to write so many."""
+    path = corpus.CACHE / f"{setup}-speed.npy"
+    if not path.exists():
+        model, rng = word_pairs.Model(data, load_tokenizer(corpus.MODEL)), np.random.default_rng(0)
+        ids = rng.integers(corpus.scheme_of(setup).payload_count, size=count).tolist()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        np.save(path, [word_pairs.marked(model, keyring, payload, rng) for payload in ids])
+    return np.load(path)
+
+
 def against_peer(data, folder, keys, keyring, setup):
     reference, detector, peer = load_tokenizer(corpus.MODEL).reference, Detector(keyring), synthid_scorer()
-    marked = np.array([one["tokens"] for one in corpus.generations(data, "speed", setup)])
-    body = []
-    for name, rows in (("human", timing.human_passages(data)), ("all marked", np.tile(marked, (150, 1)))):
+    human, body = timing.human_passages(data), []
+    for name, rows in (("human", human), ("all marked", marked_passages(data, keyring, setup, len(human)))):
         texts = reference.decode_batch(rows.tolist())
 
         def peer_from_text(texts=texts):
@@ -117,7 +127,7 @@ def streams(data, folder, keys, keyring):
 
 def main():
     parser = corpus.arguments(__doc__)
-    parser.add_argument("--setup", choices=["block", "weave"], default="block")
+    parser.add_argument("--setup", choices=["block", "weave"], default="weave")
     options = parser.parse_args()
     keyring = corpus.keyring("speed/0", options.setup)
     with tempfile.TemporaryDirectory() as name:

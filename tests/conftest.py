@@ -34,7 +34,7 @@ settings.load_profile("seeded")
 
 
 def make_key(label, tokenizer=GPT2, **parameters):
-    scheme = Block(**{"delta": 3.0, "hard": False, "code": recordings.bundled()[0].scheme.code} | parameters)
+    scheme = Block(**{"delta": 3.0, "hard": False, "code": recordings.bundled()[0].block.code} | parameters)
     return Key.from_secret(hashlib.sha256(label.encode()).digest(), load_tokenizer(tokenizer).ref, scheme)
 
 

@@ -140,5 +140,9 @@ def test_the_demo_replays_labelled_generations_without_torch():
     )
     shown = subprocess.run([sys.executable, "-c", script, "demo"], capture_output=True, text=True, check=True).stdout
     assert "Replaying bundled generations" in shown
-    assert re.findall(r"(?m)^marked-\d: watermarked, id (\d+)", shown) == ["7", "21", "42"]
-    assert len(re.findall(r"(?m)^unmarked-\d: not detected", shown)) == 3
+    assert re.findall(r"(?m)^(\w+)-\d: watermarked, id (\d+)", shown) == [
+        ("weave", "7"),
+        ("weave", "5000021"),
+        ("block", "42"),
+    ]
+    assert len(re.findall(r"(?m)^unmarked-\d: not detected", shown)) == 2

@@ -13,7 +13,6 @@ import pytest
 
 from blockmark import ConfigError, Detector, Keyring
 from blockmark.issued import IdList
-from blockmark.schemes.weave.pattern import Pattern
 from blockmark.text.tokenizer import load_tokenizer
 from blockmark_stream.broker.topics import changelog_of, ensure_topics
 from blockmark_stream.records.events import AuthorPost, Event
@@ -41,8 +40,8 @@ def test_a_format_1_keyring_is_saved_unchanged(keyring, tmp_path):
 def test_each_format_1_key_gives_the_pinned_values_and_finds_its_text(keyring, number):
     key, mark = keyring.keys[number], MARKS["marks"][number]
     if key.scheme.name == "weave":
-        pattern = Pattern(key.secret, 24)
-        assert pattern.symbols_of([mark["payload"]]).tobytes().hex() == mark["symbols"]
+        pattern = key.scheme.pattern(key.secret, load_tokenizer(key.tokenizer.name))
+        assert pattern.code.symbols_of([mark["payload"]]).tobytes().hex() == mark["symbols"]
         assert pattern.cipher.encrypt(np.array([1, 2, 3, 0], "<u4")).hex() == mark["output_for_1_2_3_0"]
     else:
         schedule = key.scheme.schedule(key.secret, load_tokenizer(key.tokenizer.name))

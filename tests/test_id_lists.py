@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from blockmark import ConfigError, Detector, InputError, Keyring
 from blockmark.issued import IdList, Issued
-from blockmark.schemes.weave.pattern import Pattern
+from blockmark.schemes.weave.code import Code
 from tests.conftest import SMOL, make_key, marked_text
 from tests.test_codebook import codebook_key
 from tests.test_weave import as_text, weave_key, woven
@@ -102,8 +102,8 @@ def test_a_stream_keeps_its_list_and_takes_labels_from_the_current_one(key, keyr
 def test_a_kept_long_list_is_prepared_once(monkeypatch):
     keyring = Keyring([weave_key()])
     kept, later = IdList(range(20_000)), Detector(keyring, payloads=[1])
-    progress, prepared, prepare = Detector(keyring, payloads=kept).open(), [], Pattern.packed_symbols
-    monkeypatch.setattr(Pattern, "packed_symbols", lambda *given: prepared.append(1) or prepare(*given))
+    progress, prepared, prepare = Detector(keyring, payloads=kept).open(), [], Code.packed_symbols
+    monkeypatch.setattr(Code, "packed_symbols", lambda *given: prepared.append(1) or prepare(*given))
     for piece in ("one ", "two ", "three"):
         later.advance(progress, piece, kept_lists={kept.digest: kept})
     assert len(prepared) == 1

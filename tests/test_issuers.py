@@ -167,17 +167,17 @@ def test_keygen_does_not_pass_over_a_newer_key_that_it_cannot_read(path):
 
 
 class ReadOnlyWeave(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag="weave", tag_field="name"):
-    name, payload_count = "weave", 1 << 24
+    name, payload_count, form = "weave", 1 << 24, "plain"
 
     def scorer(self, secret, tokenizer, question):
         return Weave(24).scorer(secret, tokenizer, question)
 
 
 def test_one_entry_adds_a_format_and_a_scheme_without_a_marker_never_marks(path, monkeypatch):
-    monkeypatch.setitem(FORMATS, ("weave", 2), ReadOnlyWeave)
+    monkeypatch.setitem(FORMATS, ("weave", 3), ReadOnlyWeave)
     marking = weave_key()
     Keyring([marking, Key.from_secret(bytes(32), marking.tokenizer, ReadOnlyWeave())]).save(path)
     keyring = Keyring.load(path)
-    assert [(key.format, key.scheme) for key in keyring.keys] == [(1, Weave(24)), (2, ReadOnlyWeave())]
+    assert [(key.format, key.scheme) for key in keyring.keys] == [(2, Weave(24)), (3, ReadOnlyWeave())]
     assert (keyring.marking_key().id, len(Detector(keyring).keys)) == (marking.id, 2)
     assert keygen(path).scheme == Weave(24)

@@ -3,7 +3,6 @@
 import base64
 import functools
 import json
-import math
 import random
 from pathlib import Path
 
@@ -13,16 +12,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from blockmark import Detector, Key, Keyring, Weave
+from blockmark import Detector, Key, Keyring
+from blockmark.checks import MARKUP_SHARE
 from blockmark.codes import build_code
 from blockmark.issued import IdList
 from blockmark.progress import Progress
+from blockmark.schemes.weave import Weave1
 from blockmark.schemes.weave.listed import over_listed
-from blockmark.schemes.weave.pattern import VALUES, Pattern
 from blockmark.text.tokenizer import load_tokenizer
 from tests.conftest import GPT2, HUMAN, SMOL, make_key, marked_tokens
 from tests.test_codebook import codebook_key
-from tests.test_weave import weave_key, woven
+from tests.test_weave import weave_1_key, weave_key, woven
 
 STORED = json.loads((Path(__file__).parent / "vectors" / "format-1-tracks" / "streams.json").read_text())
 # P-values are rounded to four digits.
@@ -32,7 +32,8 @@ ROUNDING = 1.002
 @functools.cache
 def key_named(name):
     if name.startswith("weave"):
-        return weave_key(bits=int(name.partition(":")[2] or 24))
+        bits = int(name.partition(":")[2] or 24)
+        return weave_1_key(bits=bits) if name.startswith("weave-1") else weave_key("format 2", bits)
     if name == "codebook":
         return codebook_key(bits=16)
     return make_key("tests") if name == "block" else make_key("codes", code=build_code(name), delta=8.0)
@@ -74,6 +75,8 @@ def texts_near_the_threshold(name, listed, rng):
     ("name", "listed"),
     [
         *(("weave", listed) for listed in (1, 64, 10_000, 10_001, 1_000_000)),
+        ("weave-1", 64),
+        ("weave-1", 1_000_000),
         ("weave:8", 200),
         ("weave:48", 20_000),
         *(("block", listed) for listed in (1, 20, 64)),
@@ -103,13 +106,21 @@ def test_the_right_id_alone_in_the_list_is_still_named():
         "and enjoy a dinner in the nearby sea. End your day in Venice's charming"
     )
     throwaway = base64.b64decode("dPsNJu/yXNlWxc+vHvYxRkTGGmls+ZsnPYf/CpXvo7w=")
-    keyring = Keyring([Key.from_secret(throwaway, load_tokenizer(SMOL).ref, Weave(24))])
+    keyring = Keyring([Key.from_secret(throwaway, load_tokenizer(SMOL).ref, Weave1(24))])
     assert [Detector(keyring, payloads=ids).detect(text).payload for ids in (None, [1155554])] == [1155554] * 2
 
 
 @pytest.mark.parametrize(
     ("name", "listed"),
-    [("weave", 1), ("weave", 10_000), ("weave", 10_001), ("weave", 1_000_000), ("block", 20), ("bch:31,16", 10_001)],
+    [
+        ("weave-1", 1),
+        ("weave", 1),
+        ("weave", 10_000),
+        ("weave", 10_001),
+        ("weave", 1_000_000),
+        ("block", 20),
+        ("bch:31,16", 10_001),
+    ],
 )
 def test_a_list_of_any_length_gives_its_ids_half_of_the_prior(name, listed):
     count, tokens = key_named(name).scheme.payload_count, marked(name, 0, 240)
@@ -121,21 +132,24 @@ def test_a_list_of_any_length_gives_its_ids_half_of_the_prior(name, listed):
 
 @settings(max_examples=40)
 @given(bits=st.sampled_from([0, 1, 6, 7, 13, 24, 48]), size=st.integers(1, 3000), seed=st.integers(0, 99))
-def test_the_walk_over_a_list_equals_the_plain_sum(bits, size, seed):
-    rng, pattern = np.random.default_rng(seed), Pattern(bytes(32), bits)
+@pytest.mark.parametrize("make", [weave_1_key, weave_key])
+def test_the_walk_over_a_list_equals_the_plain_sum(make, bits, size, seed):
+    rng, pattern = np.random.default_rng(seed), make(bits=bits).scheme.pattern(bytes(32), load_tokenizer(GPT2))
+    code = pattern.code
     payloads = IdList(rng.integers(1 << bits, size=size)).below(1 << bits)
-    symbols, packed = pattern.symbols_of(payloads.tolist()), pattern.packed_symbols(payloads)
-    run, leader = rng.lognormal(0, 1.5, (len(pattern.sizes), VALUES)), np.empty(len(pattern.sizes), np.uint8)
+    symbols = (code.symbols_of(payloads.tolist())[:, None] ^ code.masks).reshape(-1, len(code.sizes))
+    terms = pattern.terms()._replace(listed=code.packed_symbols(payloads))
+    run, leader = rng.lognormal(0, 1.5, (len(code.sizes), code.sizes[-1])), np.empty(len(code.sizes), np.uint8)
     each = run[np.arange(len(run)), symbols].prod(axis=1)
     for precision in (1e-30, 1e-3, 0.3):
-        mean, largest = over_listed(run, pattern.sizes, packed, each.max() * 0.99, precision, leader)
+        mean, largest = over_listed(run, terms, each.max() * 0.99, precision, leader)
         assert largest / each.max() == pytest.approx(1)
         assert leader.tolist() == symbols[each.argmax()].tolist()
         assert each[each > precision * each.max()].sum() * 0.999999 < mean * len(each) < each.sum() * 1.000001
-    assert over_listed(run, pattern.sizes, packed, each.max() * 3, 1e-3, leader) == (0, 0)
+    assert over_listed(run, terms, each.max() * 3, 1e-3, leader) == (0, 0)
 
 
-@pytest.mark.parametrize("name", ["weave", "weave:8", "block", "bch:31,16"])
+@pytest.mark.parametrize("name", ["weave-1", "weave", "weave:8", "block", "bch:31,16"])
 def test_false_alarms_stay_within_alpha_with_a_list(name):
     tokens, model, p_values = human_tokens(), key_named(name), []
     contents = [tokens[at : at + 250] for at in range(0, 5000, 250)]
@@ -172,7 +186,7 @@ def test_losing_its_list_takes_back_nothing_that_a_stream_has_shown(name):
 
 @pytest.mark.parametrize("stored", STORED, ids=lambda stored: f"{stored['key']} {stored['issued']}")
 def test_every_scorers_format_1_state_goes_on(stored):
-    key = key_named(stored["key"])
+    key = key_named(stored["key"].replace("weave", "weave-1"))
     as_stored_then = msgspec.structs.replace(key, tokenizer=msgspec.structs.replace(key.tokenizer, splitting=None))
     detector = Detector(Keyring([as_stored_then]), payloads=stored["issued"])
     progress = msgspec.msgpack.decode(base64.b64decode(stored["progress"]), type=Progress)
@@ -183,4 +197,6 @@ def test_every_scorers_format_1_state_goes_on(stored):
     assert list(map(list, final.spans)) == stored["spans"]
     # The list had the whole prior then.
     halved = stored["issued"] and stored["key"] != "codebook"
-    assert math.log2(final.p_value / stored["p_value"]) == pytest.approx(1 if halved else 0, abs=0.05 if halved else 0)
+    # And the text as sent had all of alpha.
+    factor = final.p_value * (1 - MARKUP_SHARE) / stored["p_value"]
+    assert factor == pytest.approx(2 if halved else 1, rel=0.035 if halved else ROUNDING - 1)

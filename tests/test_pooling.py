@@ -11,12 +11,12 @@ from dev.deployment import Api
 from dev.local_kafka import wait_until
 from tests.conftest import HUMAN, human_text, json_lines, make_key, pieces, run
 from tests.test_step import Run
-from tests.test_weave import as_text, weave_key, woven
+from tests.test_weave import as_text, pooling_key, woven
 
 
 @pytest.fixture(scope="module")
 def key():
-    return weave_key()
+    return pooling_key()
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +55,7 @@ def test_a_replay_adds_nothing_and_silent_or_surplus_authors_get_a_final_update(
     assert [update.result.verdict for update in step.apply(states, [], silence=10).updates] == ["too_short"] * 2
 
 
-@pytest.mark.parametrize("make", [weave_key, make_key], ids=["a weave key is left", "a block key is left"])
+@pytest.mark.parametrize("make", [pooling_key, make_key], ids=["a weave key is left", "a block key is left"])
 def test_an_authors_final_update_does_not_accuse_under_a_revoked_key(key, make):
     pooled = Run(Detector(Keyring([key, make("next")]))).feed(short_posts(key)[::2])
     assert pooled.updates[-1]["verdict"] == "watermarked"
@@ -66,7 +66,7 @@ def test_an_authors_final_update_does_not_accuse_under_a_revoked_key(key, make):
 
 @pytest.mark.parametrize("revoked", [False, True])
 def test_an_author_who_is_caught_under_a_new_key_raises_a_new_alert(key, keyring, revoked):
-    pooled, new = Run(Detector(keyring)).feed(short_posts(key, 30)[::2]), weave_key("next")
+    pooled, new = Run(Detector(keyring)).feed(short_posts(key, 30)[::2]), pooling_key("next")
     pooled.detector = Detector(Keyring([new] if revoked else [key, new]))
     pooled.feed(short_posts(new, 12)[::2]).feed(short_posts(key, 35)[60::2])
     assert [(a["key_id"], a["verdict"]) for a in pooled.alerts] == [(key.id, "watermarked"), (new.id, "watermarked")]

@@ -19,11 +19,11 @@ from blockmark.text.tokenizer import load_tokenizer
 from tests.conftest import GPT2, HUMAN, SMOL, make_key, plain_words
 from tests.families import CONVERTERS, tokenizer_name
 from tests.test_codebook import codebook_key
-from tests.test_weave import weave_key
+from tests.test_weave import weave_1_key, weave_key
 
 END, WIDTH = 50256, 50257
 T5 = "google/flan-t5-small"
-KEYS = {"block": lambda: make_key("session"), "codebook": codebook_key, "weave": weave_key}
+KEYS = {"block": lambda: make_key("session"), "codebook": codebook_key, "weave-1": weave_1_key, "weave": weave_key}
 NUMERIC = (
     "In 2023 the firm sold 14,250 units at 399 dollars, up 12.5% from 2022. By March 3, 2024 it had 87 stores "
     "in 19 states and 1,204 staff, who worked 38 hours in 5 days."
@@ -96,13 +96,13 @@ def test_an_answer_does_not_depend_on_earlier_calls_or_on_copies(scheme, data):
 def test_each_position_and_each_unseeded_session_has_its_own_randomness():
     key, logits = weave_key(), np.zeros(WIDTH)
     assert len({session_for(key, seed=None).pick([], logits) for _ in range(20)}) > 15
-    # A special token adds no text, so the context repeats and the draws are plain ones.
-    session = session_for(key)
+    # A special token adds no text, so under format 1 the context repeats and the draws are plain ones.
+    session = session_for(weave_1_key())
     assert len({session.pick([END] * count, logits) for count in range(1, 21)}) > 15
 
 
 def test_a_repeated_context_is_drawn_without_the_mark():
-    key, logits = weave_key(), np.zeros(4)
+    key, logits = weave_1_key(), np.zeros(4)
     first = {session_for(key, seed=seed).pick([262], logits) for seed in range(60)}
     again = {session_for(key, seed=seed).pick([262, END], logits) for seed in range(60)}
     assert len(first) <= 2 and len(again) == 4

@@ -15,7 +15,7 @@ from tests.conftest import GPT2, SMOL, make_key
 from tests.test_list_prior import human_tokens, key_named, marked
 from tests.test_weave import as_text
 
-SCHEMES = ("block", "bch:31,16", "codebook", "weave")
+SCHEMES = ("block", "bch:31,16", "codebook", "weave-1", "weave")
 LISTS = {"blind": None, "listed": (3, 4), "unlisted": (4, 5), "long list": range(20_000)}
 
 

@@ -13,14 +13,22 @@ CODES = (
 )
 # The stand-in model was fitted to none of these lengths, prompts or keys.
 PLANS = [
-    (planner.Needs(tokens=40, ids=5000, edits=0.1, daily_posts=1e8), False, "--scheme weave --payload-bits 13"),
+    (
+        planner.Needs(tokens=40, ids=5000, edits=0.1, daily_posts=1e8),
+        False,
+        "--scheme weave --payload-bits 13 --opening 1e-09",
+    ),
     (planner.Needs(tokens=150, ids=200, edits=0.05), False, "--scheme block --code conv:28,8 --delta 2"),
     (
         planner.Needs(tokens=80, ids=1000, edits=0.05, temperature=0),
         False,
         "--scheme codebook --payload-bits 10 --delta 6",
     ),
-    (planner.Needs(tokens=120, ids=16, daily_posts=1e7, temperature=0.7), True, "--scheme weave --payload-bits 4"),
+    (
+        planner.Needs(tokens=150, ids=2_000_000, temperature=0.7),
+        True,
+        "--scheme weave --payload-bits 21 --opening 1e-12",
+    ),
 ]
 
 

@@ -1,7 +1,7 @@
 """What a detector accepts as a text: a string, or a flat list of token ids."""
 
 from collections.abc import Sequence
-from typing import TypeGuard
+from typing import TypeGuard, TypeVar, cast
 
 import numpy as np
 
@@ -11,7 +11,23 @@ from blockmark.text.tokenizer import Tokens
 # In characters or tokens. The longest novels have under 10 million characters.
 MAX_CONTENT = 1 << 24
 
+# A pool and a second look read only this much of a post's start. A longer post can be judged without them.
+HEAD_CHARACTERS = 2000
+HEAD_TOKENS = 500
+
 Content = str | Sequence[int] | Tokens
+_C = TypeVar("_C", bound=Content)
+
+
+def head_of(content: _C) -> _C:
+    return cast(_C, content[: HEAD_CHARACTERS if isinstance(content, str) else HEAD_TOKENS])
+
+
+def longer_head(head: str | list[int], piece: str | list[int]) -> str | list[int]:
+    """Adds a stream's next piece to its head. Both are text or both are tokens, apart from an empty head."""
+    if isinstance(head, list) and isinstance(piece, list):
+        return head_of(head + piece)
+    return head_of(head + piece if isinstance(head, str) and isinstance(piece, str) else piece)
 
 
 def is_checked(content: Content) -> TypeGuard[Tokens]:

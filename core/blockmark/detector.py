@@ -1,30 +1,40 @@
 """Scores whole texts, streams and pools under every key of a keyring."""
 
+import copy
 import hashlib
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 import numpy as np
 
-from blockmark.checks import Check, check_for
-from blockmark.content import Content, check_content, is_checked
+from blockmark.checks import MARKUP_SHARE, Check, Pass, check_for, suffix_of
+from blockmark.content import Content, check_content, head_of, is_checked, longer_head
 from blockmark.errors import ConfigError, InputError
 from blockmark.issued import IdList, Issued, Payloads
+from blockmark.judge import Judge
 from blockmark.keys import Key, Keyring
+from blockmark.marking.extra import generate_extra
 from blockmark.progress import Pool, Progress, Tape, Track
-from blockmark.result import UNREAD, Result, Verdict
-from blockmark.schemes.base import BLOCK_MAP_LENGTH, NO_TOKEN, Question, Reading, Window
+from blockmark.result import UNREAD, Result
+from blockmark.schemes.base import NO_TOKEN, Question, Reading
 from blockmark.schemes.paper_rule import PaperRule
-from blockmark.text.reader import Locator, Reader, reader_for
-from blockmark.text.tokenizer import Tokens, find_tokenizer
+from blockmark.text.markup import may_have_markup
+from blockmark.text.reader import reader_for
+from blockmark.text.tokenizer import Tokenizer, Tokens, find_tokenizer
+from blockmark.whole import WholeTexts
+
+if TYPE_CHECKING:
+    from blockmark.second_look import SecondLook
 
 __all__ = ["DEFAULT_ALPHA", "MIN_ALPHA", "Content", "Detector", "Rule", "Stream"]
 
 DEFAULT_ALPHA = 1e-6
 MIN_ALPHA = 1e-30
+# At most this share of unmarked texts is given a second look.
+DOUBT = 3e-3
 
 Rule = Literal["calibrated", "paper"] | PaperRule
 
@@ -37,6 +47,7 @@ class Detector:
     `payloads` are the ids that were issued, a mapping from them to labels, or a mapping from issuers' names to either.
     They make those ids easier to find, and no other id is named. An `Issued` is taken with no further check.
     `tokenizers` are folders with copies of the keys' tokenizers, for a machine that lacks the ones which they name.
+    `second_look` is a small language model's hub name or folder. It helps to judge the texts that are left in doubt.
     """
 
     def __init__(
@@ -47,6 +58,7 @@ class Detector:
         payloads: Payloads | Issued | None = None,
         rule: Rule = "calibrated",
         tokenizers: Sequence[str] = (),
+        second_look: str | None = None,
     ) -> None:
         keys = keyring.detecting_keys()[::-1]
         if not keys:
@@ -62,31 +74,47 @@ class Detector:
         """None under the calibrated rule."""
         self._issued = payloads if isinstance(payloads, Issued) else Issued(payloads, keyring)
         self._tokenizers = tuple(tokenizers)
-        self._readers = {_tape_name(key): reader_for(find_tokenizer(key.tokenizer, tokenizers)) for key in keys}
-        self._checks = {key.id: self._check_under(key, self._issued.lists.get(key.issuer)) for key in keys}
+        self.looks = 1 if second_look is None else 2
+        """They have equal shares of alpha."""
+        first_passes = [self._first_pass(key) for key in keys]
+        markup_passes = [one.without_markup() for one in first_passes if one.share < 1]
+        self._first_passes = first_passes
+        self._passes = {one.name: one for one in first_passes + markup_passes}
+        self._readers = {one.tape: one.reader for one in self._passes.values()}
+        self._judge = Judge(alpha, self._issued, self.paper)
+        self._whole = WholeTexts(self._judge, first_passes, markup_passes, len(keys) * self.looks)
+        self._second_look = None if second_look is None else self._load_second_look(second_look)
         self.lists: Mapping[str, IdList] = {
-            check.issued.digest: check.issued for check in self._checks.values() if check.issued is not None
+            one.check.issued.digest: one.check.issued for one in first_passes if one.check.issued is not None
         }
         """The lists that new streams open with, by digest."""
         self._kept_checks: set[Check] = set()
         """Checks under long lists last only while a detector holds them, and must not be rebuilt for each piece."""
-        self._pooling = {key_id: check for key_id, check in self._checks.items() if check.pooler}
+        # A pool has one pass for each key, and its evidence already includes that key's share of alpha.
+        self._pooling = {one.name: Pass(one.check, one.reader, share=1.0) for one in first_passes if one.check.pooler}
         self._pool_settings = _digest_of(self._pooling)
         self.pools = bool(self._pooling)
         """Whether `pool` can be used."""
         self._vocabulary = max(reader.tokenizer.size for reader in self._readers.values())
-        self.shortest = min(check.scorer.shortest for check in self._checks.values())
+        self.shortest = min(one.check.scorer.shortest for one in first_passes)
         """The fewest tokens in which a mark can be found."""
-        # Most real posts are too short to hold any evidence, and their result depends on their length alone.
-        blank = min(self.shortest, *(check.scorer.block_length for check in self._checks.values()))
-        self._blank_results = [
-            self._judge([*self._checks.values()], [Reading(count)] * len(keys), len(keys), final=True)
-            for count in range(blank)
-        ]
 
-    def _check_under(self, key: Key, issued: IdList | None, *, list_lost: bool = False) -> Check:
+    def _first_pass(self, key: Key) -> Pass:
+        tokenizer = find_tokenizer(key.tokenizer, self._tokenizers)
+        check = self._check_under(key, tokenizer, self._issued.lists.get(key.issuer))
+        share = 1 - MARKUP_SHARE if key.scheme.form == "sent" and not self.paper else 1.0
+        return Pass(check, reader_for(tokenizer, key.scheme.form), share)
+
+    def _check_under(self, key: Key, tokenizer: Tokenizer, issued: IdList | None, *, list_lost: bool = False) -> Check:
         question = Question(threshold=len(self.keys) / self.alpha, issued=issued, paper=self.paper, list_lost=list_lost)
-        return check_for(key, self._readers[_tape_name(key)], question)
+        return check_for(key, tokenizer, question)
+
+    def _load_second_look(self, model: str) -> "SecondLook":
+        if self.paper:
+            raise ConfigError("a second look belongs to the calibrated rule, not to the paper's")
+        with generate_extra():
+            from blockmark.second_look import SecondLook
+        return SecondLook(model, self._judge, self._first_passes)
 
     def decoy(self) -> "Detector":
         """Returns a detector with the same settings and lists under new random keys, so all that it flags is false."""
@@ -104,12 +132,35 @@ class Detector:
     def detect_batch(self, contents: Iterable[Content]) -> list[Result]:
         if isinstance(contents, str):
             raise InputError("bad_content", "detect_batch takes a list of texts; use detect for one")
+        given = list(contents)
+        results = self.first_looks(given)
+        if self._second_look is None:
+            return results
+        return [
+            self.look_again(content, result) if self.in_doubt(result) else result
+            for content, result in zip(given, results, strict=True)
+        ]
+
+    def first_looks(self, contents: Iterable[Content]) -> list[Result]:
+        """Does what `detect_batch` does, but leaves any second look to the caller."""
         checked = [self.check(content) for content in contents]
         texts = [content for content in checked if isinstance(content, str)]
-        from_texts = iter(self._detect_texts(texts))
-        windows = [Window.of_tokens(content) for content in checked if not isinstance(content, str)]
-        from_tokens = iter(self._detect_windows(dict.fromkeys(self._readers.values(), windows)))
+        if len(texts) == len(checked):
+            return self._whole.of_texts(texts) if texts else []
+        from_texts = iter(self._whole.of_texts(texts) if texts else ())
+        from_tokens = iter(self._whole.of_tokens([content for content in checked if not isinstance(content, str)]))
         return [next(from_texts if isinstance(item, str) else from_tokens) for item in checked]
+
+    def in_doubt(self, first: Result) -> bool:
+        """Tells whether a text with this result is to get a second look."""
+        # The p-value has been doubled, for the two looks.
+        return self.looks > 1 and first.verdict == "not_detected" and first.p_value <= DOUBT * self.looks
+
+    def look_again(self, content: Content, first: Result) -> Result:
+        """Returns the result of both looks, given that of the first. It takes far longer than that did."""
+        if self._second_look is None:
+            raise ConfigError("this detector has no model for a second look; pass second_look=MODEL")
+        return self._second_look.result(check_content(head_of(content), NO_TOKEN), first)
 
     def stream(self) -> "Stream":
         return Stream(self)
@@ -126,9 +177,10 @@ class Detector:
         if pool.settings != self._pool_settings:
             pool.keep_only(self._pooling)
         share = pool.share_under(self._pool_settings) / len(self._pooling)
-        for key_id, check in self._pooling.items():
+        for key_id, one in self._pooling.items():
+            check = one.check
             assert check.pooler
-            tokens = check.reader.read_whole([content])[0] if isinstance(content, str) else content
+            tokens = one.reader.read_whole([content])[0] if isinstance(content, str) else content
             list_share = 0.0 if check.issued is None else pool.share_of_list(key_id, check.issued.digest)
             reading, pool.states[key_id] = check.pooler.pool(pool.states.get(key_id, b""), tokens, list_share)
             pool.evidence[key_id] = max(pool.evidence.get(key_id, 0.0), share * reading.evidence)
@@ -139,103 +191,90 @@ class Detector:
         """Returns a result for each detecting key that has read this author's posts, from the strongest down."""
         pool = msgspec.msgpack.decode(state, type=Pool) if state else Pool()
         readings = [
-            (check, msgspec.structs.replace(check.pooler.pooled(pool.states[key_id]), evidence=pool.evidence[key_id]))
-            for key_id, check in self._pooling.items()
-            if check.pooler and key_id in pool.states
+            (one, msgspec.structs.replace(one.check.pooler.pooled(pool.states[key_id]), evidence=pool.evidence[key_id]))
+            for key_id, one in self._pooling.items()
+            if one.check.pooler and key_id in pool.states
         ]
         readings.sort(key=lambda pair: -pair[1].evidence)
-        return [self._judge_pool([check], [reading]) for check, reading in readings]
+        return [self._judge_pool([one], [reading]) for one, reading in readings]
 
-    def _judge_pool(self, checks: list[Check], readings: list[Reading]) -> Result:
-        """A pool's evidence already includes each key's share of alpha, and its spans would point into no text."""
-        return msgspec.structs.replace(self._judge(checks, readings, shares=1, final=False), spans=())
+    def _judge_pool(self, passes: list[Pass], readings: list[Reading]) -> Result:
+        """A pool's spans would point into no text."""
+        return msgspec.structs.replace(self._judge.result(passes, readings, parts=1, final=False), spans=())
 
     def check(self, content: Content) -> str | Tokens:
         """Raises InputError unless this is a text, or token ids that one of the keys' tokenizers has."""
         return check_content(content, self._vocabulary)
 
-    def _detect_texts(self, texts: list[str]) -> list[Result]:
-        if not texts:
-            return []
-        encoded = {reader: reader.read_whole(texts) for reader in dict.fromkeys(self._readers.values())}
-        counts = [np.diff(bounds) for _, bounds in encoded.values()]
-        blank = self._blank_results
-        results = [blank[count] for count in np.minimum(counts[0], len(blank) - 1).tolist()]
-        judged = np.flatnonzero(np.max(counts, 0) >= len(blank)).tolist()
-        windows = {
-            reader: [_window(reader, texts[index], tokens[bounds[index] : bounds[index + 1]]) for index in judged]
-            for reader, (tokens, bounds) in encoded.items()
-        }
-        for index, result in zip(judged, self._detect_windows(windows), strict=True):
-            results[index] = result
-        return results
-
-    def _detect_windows(self, windows: dict[Reader, list[Window]]) -> list[Result]:
-        checks = list(self._checks.values())
-        by_key = [check.scorer.read_whole(windows[check.reader]) for check in checks]
-        return [self._judge(checks, readings, len(checks), final=True) for readings in zip(*by_key, strict=True)]
-
     def open(self) -> Progress:
         """Returns the state of a new stream, for callers that store it themselves. Others use `stream`."""
         tracks: dict[str, Track | None] = {
-            key_id: Track(list_digest=_list_digest(check)) for key_id, check in self._checks.items()
+            one.name: Track(list_digest=_list_digest(one.check)) for one in self._first_passes
         }
-        return Progress(tracks, {name: Tape() for name in self._readers})
+        return Progress(tracks, {one.tape: Tape() for one in self._first_passes}, looks=self.looks)
 
     def advance(
         self, progress: Progress, piece: Content, *, final: bool = False, kept_lists: Mapping[str, IdList] = _NO_LISTS
     ) -> list[Result]:
         """Adds a piece. Returns a result for each block that it completes, and a last one if `final`.
 
-        A stream keeps the lists that it opened with. `kept_lists` holds, by digest, those that have been replaced.
-        Token ids are not held to the keys' vocabulary, which may have shrunk since `check` accepted them.
+        These are first looks. A stream keeps the lists that it opened with. `kept_lists` holds, by digest, those that
+        have been replaced. Token ids are not held to the keys' vocabulary, which may have shrunk since `check`
+        accepted them.
         """
-        self._extend_tapes(progress, piece if is_checked(piece) else check_content(piece, NO_TOKEN), final)
+        checked = piece if is_checked(piece) else check_content(piece, NO_TOKEN)
+        progress.expect(checked)
         # A key that has been revoked since the stream opened keeps its share of alpha, and adds nothing.
-        for key_id in progress.tracks.keys() - self._checks.keys():
-            progress.tracks[key_id] = None
+        for name in progress.tracks.keys() - self._passes.keys():
+            progress.tracks[name] = None
+        if isinstance(checked, str) and may_have_markup(checked):
+            self._begin_markup_passes(progress)
+        self._extend_tapes(progress, checked, final)
         live = [
-            (self._opening_check(key_id, track, kept_lists), track)
-            for key_id, track in progress.tracks.items()
-            if track
+            (self._opening_pass(name, track, kept_lists), track) for name, track in progress.tracks.items() if track
         ]
-        shares = len(progress.tracks)
         latest = [track.reading for _, track in live]
-        fresh = [self._read(check, track, progress, final) for check, track in live]
+        fresh = [self._read(one, track, progress, final) for one, track in live]
         if not final and not any(fresh):
             return []
         for name, tape in progress.tapes.items():
-            needs = (track.needs_from for check, track in live if _tape_name(check.key) == name)
-            tape.forget_before(min(needs, default=tape.count))
-        checks = [check for check, _ in live]
+            tape.forget_before(min((track.needs_from for one, track in live if one.tape == name), default=tape.count))
+        passes = [one for one, _ in live]
+        parts = progress.looks * sum(not name.endswith(suffix_of("no markup")) for name in progress.tracks)
         last = [readings.pop() for readings in fresh] if final else []
-        # Keys may have blocks of different lengths. One's block is worth an update if it changes the result.
+        # Passes may have blocks of different lengths. One's block is worth an update if it changes the result.
         by_end = [{reading.tokens: reading for reading in readings} for readings in fresh]
-        previous = self._judge(checks, latest, shares, final=False) if len(checks) > 1 else None
+        previous = self._judge.result(passes, latest, parts, final=False) if len(passes) > 1 else None
         results = []
         for end in sorted({end for readings in by_end for end in readings}):
             latest = [readings.get(end, old) for readings, old in zip(by_end, latest, strict=True)]
-            if (result := self._judge(checks, latest, shares, final=False)) != previous:
+            if (result := self._judge.result(passes, latest, parts, final=False)) != previous:
                 results.append(previous := result)
         if final:
-            results.append(self._judge(checks, last, shares, final=True))
+            results.append(self._judge.result(passes, last, parts, final=True))
         return results
 
-    def _opening_check(self, key_id: str, track: Track, kept_lists: Mapping[str, IdList]) -> Check:
-        """Returns a key's check under the list that a stream opened with."""
-        current, digest = self._checks[key_id], track.list_digest
-        if digest == _list_digest(current):
+    def _begin_markup_passes(self, progress: Progress) -> None:
+        """Until a stream's first markup both forms are the same, so the second starts as a copy of the first."""
+        for first in self._first_passes:
+            track, second = progress.tracks.get(first.name), self._passes.get(first.name + suffix_of("no markup"))
+            if track and second and second.name not in progress.tracks:
+                progress.tracks[second.name] = copy.copy(track)
+                progress.tapes.setdefault(second.tape, copy.deepcopy(progress.tapes[first.tape]))
+
+    def _opening_pass(self, name: str, track: Track, kept_lists: Mapping[str, IdList]) -> Pass:
+        """Returns a pass under the list that a stream opened with."""
+        current, digest = self._passes[name], track.list_digest
+        if digest == _list_digest(current.check):
             return current
-        if not digest:
-            return self._check_under(current.key, None)
         issued = self.lists.get(digest) or kept_lists.get(digest)
-        check = self._check_under(current.key, issued, list_lost=issued is None)
+        lost = bool(digest) and issued is None
+        check = self._check_under(current.check.key, current.reader.tokenizer, issued, list_lost=lost)
         if issued is not None and not issued.is_short:
             self._kept_checks.add(check)
-        return check
+        return Pass(check, current.reader, current.share)
 
     def _extend_tapes(self, progress: Progress, piece: str | Tokens, final: bool) -> None:
-        progress.expect(piece)
         for name, tape in progress.tapes.items():
             if name not in self._readers:
                 continue
@@ -248,88 +287,33 @@ class Detector:
                 tape.append(piece, np.arange(tape.count + 1, tape.count + 1 + len(piece)))
 
     @staticmethod
-    def _read(check: Check, track: Track, progress: Progress, final: bool) -> list[Reading]:
-        tape = progress.tapes[_tape_name(check.key)]
-        if not final and tape.count // check.scorer.block_length == track.reading.blocks:
+    def _read(one: Pass, track: Track, progress: Progress, final: bool) -> list[Reading]:
+        tape, scorer = progress.tapes[one.tape], one.check.scorer
+        if not final and tape.count // scorer.block_length == track.reading.blocks:
             return []
         window = tape.window("text" if progress.is_text else "tokens")
-        readings, track.state, track.needs_from = check.scorer.read(track.state, window, final=final)
-        if check.list_lost:
+        readings, track.state, track.needs_from = scorer.read(track.state, window, final=final)
+        if one.check.list_lost:
             readings = [_no_weaker_than(track.reading, reading) for reading in readings]
         track.reading = readings[-1]
         return readings
-
-    def _judge(self, checks: list[Check], readings: Sequence[Reading], shares: int, *, final: bool) -> Result:
-        """Joins the keys' readings.
-
-        Each key has an equal share of alpha, so the p-value is that of the strongest, times their number.
-        """
-        strongest, lead, leader, long_enough = 0.0, readings[0] if readings else Reading(), 0, not readings
-        for index, reading in enumerate(readings):
-            strongest = max(strongest, reading.evidence)
-            long_enough |= reading.tokens >= checks[index].scorer.shortest
-            if reading.spans and (reading.evidence > lead.evidence or not lead.spans):
-                lead, leader = reading, index
-        p_value = float(f"{shares / strongest:.4g}") if strongest > shares else 1.0
-        flagged = self.paper.accepts(lead.blocks_matched, lead.blocks) if self.paper else p_value <= self.alpha
-        verdict: Verdict = "pending" if not final else "not_detected" if long_enough else "too_short"
-        check = checks[leader] if flagged else None
-        payload = self._nameable(check, lead) if check else None
-        return Result(
-            final=final,
-            verdict="watermarked" if check else verdict,
-            p_value=p_value,
-            tokens=lead.tokens,
-            key_id=check.key.id if check else None,
-            scheme=check.key.scheme.name if check else None,
-            payload=payload,
-            payload_confidence=None if payload is None else lead.payload_confidence,
-            label=self._issued.label(check.key.issuer, payload) if check and payload is not None else None,
-            blocks=lead.blocks,
-            blocks_matched=lead.blocks_matched,
-            match_ratio=round(lead.blocks_matched / lead.blocks, 4) if lead.blocks else None,
-            block_map=lead.block_map or "0" * min(lead.blocks, BLOCK_MAP_LENGTH),
-            spans=lead.spans if check else (),
-            issuer=check.key.issuer if check else None,
-        )
-
-    def _nameable(self, check: Check, reading: Reading) -> int | None:
-        """Returns the reading's payload, unless the issuer's list and the text's opening list both lack it."""
-        if reading.payload is None:
-            return None
-        payload = int(reading.payload)
-        if self._issued.lacks(check.key.issuer, payload) and (check.issued is None or payload not in check.issued):
-            return None
-        return payload
-
-
-def _tape_name(key: Key) -> str:
-    """Keys share a text's tokens only if their tokenizers have one vocabulary and split text alike."""
-    return key.tokenizer.fingerprint + (key.tokenizer.splitting or "")
 
 
 def _list_digest(check: Check) -> str:
     return "" if check.issued is None else check.issued.digest
 
 
-def _digest_of(pooling: dict[str, Check]) -> bytes:
+def _digest_of(pooling: dict[str, Pass]) -> bytes:
     """Sums up what a pool's whole evidence depends on: the keys, and which of them split their prior with a list."""
-    with_lists = sorted(key_id for key_id, check in pooling.items() if check.uses_list)
+    with_lists = sorted(key_id for key_id, one in pooling.items() if one.check.uses_list)
     return hashlib.sha256((repr(sorted(pooling)) + "".join(with_lists)).encode()).digest()[:8]
 
 
 def _no_weaker_than(earlier: Reading, reading: Reading) -> Reading:
     """Keeps what a stream had shown with its list's help, until the blind half of the prior shows more."""
-    if reading.evidence >= earlier.evidence:
-        return reading
-    block_map = (earlier.block_map + "0" * (reading.blocks - earlier.blocks))[-BLOCK_MAP_LENGTH:]
-    return msgspec.structs.replace(
-        earlier, tokens=reading.tokens, blocks=reading.blocks, block_map=block_map if earlier.block_map else ""
+    return (
+        reading if reading.evidence >= earlier.evidence else earlier.followed_by_nothing(reading.tokens, reading.blocks)
     )
-
-
-def _window(reader: Reader, text: str, tokens: Tokens) -> Window:
-    return Window(tokens, 0, Locator(reader, text, len(tokens)), "text")
 
 
 class Stream:
@@ -338,6 +322,8 @@ class Stream:
     def __init__(self, detector: Detector) -> None:
         self._detector = detector
         self._progress = detector.open()
+        self._head: str | list[int] = ""
+        """As much of the text as a second look would read."""
         self.result = UNREAD
         """The result as of the last completed block."""
 
@@ -345,11 +331,16 @@ class Stream:
         """Adds the next characters or token ids, and returns `result`."""
         if self.result.final:
             raise InputError("stream_closed", "the stream is closed")
-        if results := self._detector.advance(self._progress, self._detector.check(piece)):
+        checked = self._detector.check(piece)
+        if results := self._detector.advance(self._progress, checked):
             self.result = results[-1]
+        if self._detector.looks > 1 and len(checked):
+            self._head = longer_head(self._head, checked if isinstance(checked, str) else head_of(checked).tolist())
         return self.result
 
     def close(self) -> Result:
         if not self.result.final:
             self.result = self._detector.advance(self._progress, "", final=True)[-1]
+            if self._detector.in_doubt(self.result):
+                self.result = self._detector.look_again(self._head, self.result)
         return self.result

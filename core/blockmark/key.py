@@ -10,12 +10,15 @@ import msgspec
 
 from blockmark.errors import ConfigError, InputError
 from blockmark.prf import subkey
-from blockmark.schemes import Block, Scheme, format_of, has_marker
+from blockmark.schemes import Scheme, Weave, format_of, has_marker
 from blockmark.text.reader import reader_for
 from blockmark.text.tokenizer import TokenizerRef, load_tokenizer
 
-# Public, so anyone can forge its mark. No keyring file may hold it.
-DEMO_SECRET = hashlib.sha256(b"blockmark demo key: public, never for real use").digest()
+# Public, so anyone can forge their marks. No keyring file may hold one.
+DEMO_SECRETS = (
+    hashlib.sha256(b"blockmark demo key: public, never for real use").digest(),
+    hashlib.sha256(b"blockmark second demo key: public, never for real use").digest(),
+)
 MAX_ISSUER_LENGTH = 64
 
 Status = Literal["staged", "active", "retired", "revoked"]
@@ -35,9 +38,9 @@ class Key(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults
 
     @classmethod
     def generate(cls, tokenizer: str, scheme: Scheme | None = None, *, staged: bool = False, issuer: str = "") -> Self:
-        """Makes a new key for a tokenizer's hub name or folder."""
+        """Makes a new key for a tokenizer's hub name or folder. The scheme is weave, unless another is given."""
         ref = reader_for(load_tokenizer(tokenizer)).tokenizer.ref
-        key = cls.from_secret(secrets.token_bytes(32), ref, scheme or Block.create(), issuer=issuer)
+        key = cls.from_secret(secrets.token_bytes(32), ref, scheme or Weave.create(), issuer=issuer)
         return msgspec.structs.replace(key, status="staged") if staged else key
 
     @classmethod

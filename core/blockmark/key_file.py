@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from blockmark.errors import ConfigError
-from blockmark.key import DEMO_SECRET, Key, key_id_of
+from blockmark.key import DEMO_SECRETS, Key, key_id_of
 from blockmark.schemes import FORMATS, Scheme
 
 FILE_FORMAT = 1
@@ -112,7 +112,7 @@ def _known_key(key_format: int, fields: dict[str, Any]) -> Key | str:
     layout = _layout_with(FORMATS[name, key_format])
     known_fields, unknown_names = _split_fields(fields, layout)
     key = Key(**msgspec.structs.asdict(msgspec.convert(known_fields, layout)))
-    if key.secret == DEMO_SECRET:
+    if key.secret in DEMO_SECRETS:
         raise ConfigError("it holds the public demo key, which only `blockmark demo` accepts")
     if key.id != key_id_of(key.secret):
         raise msgspec.ValidationError("its id does not belong to its secret")

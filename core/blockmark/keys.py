@@ -12,10 +12,10 @@ import msgspec
 
 from blockmark import key_file
 from blockmark.errors import ConfigError
-from blockmark.key import DEMO_SECRET, Key, Status, check_issuer
+from blockmark.key import DEMO_SECRETS, Key, Status, check_issuer
 from blockmark.key_file import Entry, UnknownKey
 
-__all__ = ["DEMO_SECRET", "Key", "Keyring", "Status"]
+__all__ = ["DEMO_SECRETS", "Key", "Keyring", "Status"]
 
 PathLike = str | os.PathLike[str]
 

@@ -37,7 +37,7 @@ class BlockCipher:
             encryptor = self._threads.encryptor
         except AttributeError:  # one may not be shared between threads
             encryptor = self._threads.encryptor = self._cipher.encryptor()
-        outputs: bytes = encryptor.update(inputs.data.cast("B"))
+        outputs: bytes = encryptor.update(inputs.reshape(-1).view(np.uint8).data)
         return outputs
 
 

@@ -18,7 +18,7 @@ FIRST_SHARE = 0.8
 
 
 class Tape(msgspec.Struct, array_like=True):
-    """A text's recent tokens under one tokenizer."""
+    """A text's recent tokens under one reader."""
 
     cursor: Cursor = msgspec.field(default_factory=Cursor)
     first: int = 0
@@ -48,7 +48,7 @@ class Tape(msgspec.Struct, array_like=True):
 
 
 class Track(msgspec.Struct, array_like=True):
-    """A text's evidence under one key."""
+    """A text's evidence in one pass."""
 
     state: bytes = b""
     reading: Reading = Reading()
@@ -59,10 +59,12 @@ class Track(msgspec.Struct, array_like=True):
 
 class Progress(msgspec.Struct, array_like=True):
     tracks: dict[str, Track | None]
-    """By key id: the keys that the text opened with, which share alpha equally. None for one that it lost."""
+    """By the name of its pass. The keys that the text opened with share alpha equally. None for one that it lost."""
     tapes: dict[str, Tape]
     """One for each way in which the keys' tokenizers read the text."""
     is_text: bool | None = None
+    looks: int = 1
+    """2 if half of its alpha is kept for a second look."""
 
     def expect(self, piece: Sized) -> None:
         """Raises InputError unless this piece fits the stream."""

@@ -25,6 +25,7 @@ class Result(msgspec.Struct, frozen=True, gc=False):
     block_map: str
     spans: tuple[tuple[int, int], ...]
     issuer: str | None = None
+    second_look: bool = False
 
 
 UNREAD = Result(

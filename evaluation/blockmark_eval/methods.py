@@ -12,7 +12,15 @@ from blockmark.schemes import SCHEMES, Scheme, create_scheme
 from blockmark.text.tokenizer import Tokenizer
 
 PEERS = ("kgw", "synthid", "rs-segments", "any-codeword")
-_OPTIONS: dict[str, Any] = {"delta": float, "hard": bool, "code": str, "payload_bits": int, "depth": int}
+_OPTIONS: dict[str, Any] = {
+    "delta": float,
+    "hard": bool,
+    "code": str,
+    "payload_bits": int,
+    "salt_bits": int,
+    "opening": float,
+    "depth": int,
+}
 
 
 class Outcome(NamedTuple):

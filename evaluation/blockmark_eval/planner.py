@@ -13,7 +13,7 @@ from blockmark.id_list import MAX_SHORT_LIST
 from blockmark.schemes import Scheme
 from blockmark.schemes.codebook import MAX_PAYLOAD_BITS as CODEBOOK_BITS
 from blockmark.schemes.paper_rule import DEFAULT_SHIFTS
-from blockmark.schemes.weave.pattern import MAX_PAYLOAD_BITS as WEAVE_BITS
+from blockmark.schemes.weave.code import MAX_PAYLOAD_BITS as WEAVE_BITS
 from blockmark_eval import edits, stand_in
 from blockmark_eval.cache import Cache
 from blockmark_eval.methods import Own
@@ -25,7 +25,9 @@ if TYPE_CHECKING:
 # Evidence does not multiply beyond this, so longer posts are planned as if they had this many tokens.
 LONGEST = 500
 MAX_ALPHA = 0.01
+PASTED_WORDS = 15
 _CODES = {6: "bch:31,6", 8: "conv:28,8", 12: "conv:36,12", 24: "conv:60,24", 48: "conv:108,48"}
+_OPENING_MARGINS = (10, 1e6)
 _LONGEST_LIST = 10_000_000
 _SIMULATED_TOKENS = 40_000
 
@@ -37,8 +39,10 @@ class Needs:
     false_alarms: float = 1.0
     """In a day."""
     ids: int = 64
-    edits: float = 0.0
+    edits: float = 0.05
     """The share of tokens that are substituted, inserted or deleted."""
+    pasted: float = 0.5
+    """The share of posts that follow PASTED_WORDS of the poster's own."""
     posts_per_author: int = 1
     temperature: float = 1.0
     """0 is greedy."""
@@ -50,6 +54,7 @@ class Needs:
             "daily-posts and false-alarms must be above 0": self.daily_posts > 0 and self.false_alarms > 0,
             f"ids must be from 1 to 2 ** {WEAVE_BITS}": 1 <= self.ids <= 1 << WEAVE_BITS,
             "edits must be a share from 0 to 0.5": 0 <= self.edits <= 0.5,
+            "pasted must be a share from 0 to 1": 0 <= self.pasted <= 1,
             "posts-per-author must be from 1 to 100": 1 <= self.posts_per_author <= 100,
             "target must be above 0 and at most 1": 0 < self.target <= 1,
         }
@@ -90,7 +95,11 @@ def candidates(needs: Needs) -> dict[str, Scheme]:
     code = next(code for size, code in _CODES.items() if size >= bits)
     found: dict[str, Scheme] = {}
     if needs.temperature:
-        found[f"--scheme weave --payload-bits {bits}"] = Weave.create(payload_bits=bits)
+        # A longer opening survives more edits and pasted words, and puts off the id.
+        for margin in _OPENING_MARGINS:
+            opening = max(float(f"{needs.alpha / margin:.0e}"), MIN_ALPHA)
+            scheme = Weave.create(payload_bits=bits, opening=opening)
+            found[f"--scheme weave --payload-bits {bits} --opening {opening:g}"] = scheme
     each_followed = needs.ids <= MAX_SHORT_LIST
     for delta in (2, 3, 6):
         # Without a short list, the larger codes must be decoded, which edits defeat.
@@ -157,7 +166,7 @@ def assess(needs: Needs, keygen: str, scheme: Scheme, source: Source) -> Option:
     for seed in dict.fromkeys(seed for seed, _, _ in authors):
         detector = Detector(method.keyring(seed), alpha=needs.alpha, payloads=needs.issued)
         own = [(payload, posts) for other, payload, posts in authors if other == seed]
-        edited = [[edits.edit(post, rng, words, edits.MIXED, needs.edits) for post in posts] for _, posts in own]
+        edited = [[_as_published(post, needs, rng, words) for post in posts] for _, posts in own]
         texts = [method.tokenizer.reference.decode_batch(posts) for posts in edited]
         results = detector.detect_batch(posts[0] for posts in texts)
         for (payload, _), posts, result in zip(own, texts, results, strict=True):
@@ -167,6 +176,11 @@ def assess(needs: Needs, keygen: str, scheme: Scheme, source: Source) -> Option:
             flagged.append(result.verdict == "watermarked")
             named.append(result.payload == payload)
     return Option(keygen, scheme, Share.of(flagged), Share.of(named))
+
+
+def _as_published(post: list[int], needs: Needs, rng: random.Random, words: list[int]) -> list[int]:
+    opening = rng.choices(words, k=PASTED_WORDS) if rng.random() < needs.pasted else []
+    return opening + edits.edit(post, rng, words, edits.MIXED, needs.edits)
 
 
 def recommend(options: list[Option], target: float) -> Option:

@@ -9,7 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from blockmark import Keyring
 from tests.conftest import human_text, marked_text, pieces, require
-from tests.test_weave import as_text, weave_key, woven
+from tests.test_weave import as_text, pooling_key, woven
 
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
 
@@ -92,7 +92,7 @@ def test_another_sites_page_can_neither_post_nor_read(page, serve):
 
 
 def test_a_flagged_author_is_shown(page, serve, tmp_path):
-    api, weave = serve(), weave_key()
+    api, weave = serve(), pooling_key()
     Keyring([weave]).save(tmp_path / "keys.json")
     api.service.wait_for("reloaded")
     api.post([{"author": MARKUP, "text": as_text(woven(weave, 41, 14, seed=seed))} for seed in range(10)])

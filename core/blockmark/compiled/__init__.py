@@ -8,7 +8,7 @@ from typing import Any
 
 from numba import njit
 
-from blockmark.compiled.internals import compile_with_cache
+from blockmark.compiled.internals import NO_REFERENCE_COUNTS, compile_with_cache
 
 inline = njit(inline="always")
 
@@ -26,6 +26,11 @@ def kernel(function: Callable[..., Any] | None = None, **options: Any) -> Any:
         return compile_with_cache(function, version, options)
     except RuntimeError:  # there is no folder that it may write to
         return njit(**options)(function)
+
+
+def tight_loop(function: Callable[..., Any] | None = None, **options: Any) -> Any:
+    """Compiles a kernel that makes no array. Counting references to its arguments can take half of its time."""
+    return kernel(function, **(options | NO_REFERENCE_COUNTS))
 
 
 @functools.cache

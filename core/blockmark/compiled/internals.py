@@ -37,6 +37,8 @@ for _method in (
     *("load", "select", "shuffle_vector", "store", "trunc"),
 ):
     _private(f"llvmlite.ir:IRBuilder.{_method}")
+_private("numba.core.options:DefaultOptions._nrt")
+NO_REFERENCE_COUNTS = {"_nrt": False}
 
 
 def compile_with_cache(function: Callable[..., Any], version: str, options: dict[str, Any]) -> Any:

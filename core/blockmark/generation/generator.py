@@ -55,12 +55,14 @@ class Sampling:
 
 
 class Generator:
-    """Loads a decoder-only or encoder-decoder model by its folder or hub name, and writes with it."""
+    """Loads a decoder-only or encoder-decoder model by its folder or hub name, and writes with it.
 
-    def __init__(self, model: str, sampling: Sampling, *, chat: bool = False, seed: int | None = None) -> None:
+    With `chat`, prompts are put in the model's chat template. None does that if it has one.
+    """
+
+    def __init__(self, model: str, sampling: Sampling, *, chat: bool | None = False, seed: int | None = None) -> None:
         self.name = model
         self.sampling = sampling
-        self._chat = chat
         self.tokenizer = load_tokenizer(model)
         transformers_logging.disable_progress_bar()
         device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -74,6 +76,7 @@ class Generator:
         self.model = loaded.to(device).eval()
         if chat and not self._prompter.chat_template:
             raise ConfigError(f"model {model} has no chat template; leave out --chat")
+        self._chat = bool(self._prompter.chat_template) if chat is None else chat
         self._context = getattr(self.model.config.get_text_config(), "max_position_embeddings", math.inf)
         if sampling.max_tokens >= self._context:
             raise ConfigError(f"max-tokens must be below the model's context of {self._context} tokens")

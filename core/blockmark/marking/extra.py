@@ -14,4 +14,6 @@ def generate_extra() -> Iterator[None]:
     except ModuleNotFoundError as error:
         if error.name not in ("torch", "transformers"):
             raise
-        raise ConfigError("generating text needs torch and transformers: install blockmark[generate]") from None
+        raise ConfigError(
+            "generating text and the second look need torch and transformers: install blockmark[generate]"
+        ) from None

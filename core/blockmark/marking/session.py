@@ -15,9 +15,12 @@ from blockmark.keys import Key, Keyring
 from blockmark.marking import biasing
 from blockmark.marking.biasing import Logits
 from blockmark.marking.growing import GrowingText
-from blockmark.schemes.base import BiasMarker, Context, Marker, SamplingMarker
+from blockmark.schemes.base import BiasMarker, Context, Marker, SamplingMarker, Turn
 from blockmark.text.reader import Reader, reader_for
 from blockmark.text.tokenizer import Tokenizer, find_tokenizer, load_tokenizer
+
+# The position whose random numbers give a text its salt.
+_BEFORE_TEXT = (1 << 63) - 1
 
 
 class Mark:
@@ -36,7 +39,7 @@ class Mark:
 
 @functools.lru_cache(maxsize=16)
 def _mark_for(key: Key, tokenizer: Tokenizer) -> Mark:
-    reader = reader_for(find_tokenizer(key.tokenizer, [tokenizer.ref.name]))
+    reader = reader_for(find_tokenizer(key.tokenizer, [tokenizer.ref.name]), key.scheme.form)
     return Mark(key.scheme.marker(key.secret, tokenizer), key_id=key.id, tokenizer=tokenizer, reader=reader)
 
 
@@ -77,7 +80,7 @@ class Session:
         self._temperature = float(temperature)
         self._end_tokens = np.fromiter(end_tokens, np.intp)
         self._randomness = _Randomness(secrets.randbits(128) if seed is None else seed)
-        self._history = _History(mark)
+        self._history = self._new_history()
 
     @classmethod
     def create(
@@ -93,7 +96,7 @@ class Session:
         """Starts a session under the newest active key for `tokenizer`, the model's folder or hub name.
 
         `temperature` is the request's, with 0 for any greedy decoding. `end_tokens` are those that end its text.
-        `seed` makes `pick` repeatable.
+        `seed` makes `pick` repeatable, and fixes the salt.
         """
         loaded = load_tokenizer(tokenizer)
         key = keyring.marking_key(loaded.ref.fingerprint)
@@ -118,9 +121,10 @@ class Session:
         chances *= 1 / chances.sum()
         history = self._follow(tokens)
         rng = self._randomness.at(len(history.written))
-        if history.context in history.earlier_contexts:  # marking it again would repeat the choice, and loop
+        assert history.turn is not None
+        if history.turn.context in history.used_contexts:  # marking it again would repeat the choice, and loop
             return int(rng.choice(offered, p=chances))
-        return sampler.pick(self.payload, history.context, offered, chances, rng)
+        return sampler.pick(self.payload, history.turn, offered, chances, rng)
 
     def bias(self, tokens: ArrayLike, logits: ArrayLike, *, candidates: ArrayLike | None = None) -> Logits:
         """Returns what to add to the logits that follow `tokens`, which are the generated ones without the prompt.
@@ -159,12 +163,16 @@ class Session:
     def __deepcopy__(self, _memo: object) -> Self:
         return self.copy()
 
+    def _new_history(self) -> "_History":
+        sampler = self._mark.sampler
+        return _History(self._mark, sampler.first_turn(self._randomness.at(_BEFORE_TEXT)) if sampler else None)
+
     def _follow(self, tokens: ArrayLike) -> "_History":
         written = np.array(tokens, np.int64)
         if written.ndim != 1:
             raise ConfigError(f"tokens must be one row of ids, not an array of shape {written.shape}")
         if not written.tobytes().startswith(self._history.written.tobytes()):
-            self._history = _History(self._mark)
+            self._history = self._new_history()
         self._history.extend_to(written)
         return self._history
 
@@ -172,25 +180,26 @@ class Session:
 class _History:
     """Holds all that a session has worked out from the tokens so far."""
 
-    def __init__(self, mark: Mark) -> None:
+    def __init__(self, mark: Mark, turn: Turn | None) -> None:
         self.written: NDArray[np.int64] = np.empty(0, np.int64)
         self.text = GrowingText(mark.tokenizer, mark.reader)
-        self.context: Context = mark.sampler.context([]) if mark.sampler else ()
-        self.earlier_contexts: set[Context] = set()
+        self.turn = turn
+        self.used_contexts: set[Context] = set()
         self._sampler = mark.sampler
 
     def extend_to(self, written: NDArray[np.int64]) -> None:
         for token in written[len(self.written) :].tolist():
             self.text.advance(token)
-            if self._sampler:
-                self.earlier_contexts.add(self.context)
-                self.context = self._sampler.context(self.text.tokens)
+            if self._sampler and self.turn:
+                if self._sampler.carries(token):
+                    self.used_contexts.add(self.turn.context)
+                self.turn = self._sampler.next_turn(self.turn, self.text.tokens)
         self.written = written
 
     def copy(self) -> Self:
         other = copy.copy(self)
         other.text = self.text.copy()
-        other.earlier_contexts = self.earlier_contexts.copy()
+        other.used_contexts = self.used_contexts.copy()
         return other
 
 

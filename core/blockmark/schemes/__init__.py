@@ -8,14 +8,15 @@ import msgspec
 from blockmark.errors import ConfigError
 from blockmark.schemes.block import Block
 from blockmark.schemes.codebook import Codebook
-from blockmark.schemes.weave import Weave
+from blockmark.schemes.weave import Weave, Weave1
 
-Scheme = Block | Codebook | Weave
+Scheme = Block | Codebook | Weave | Weave1
 
 FORMATS: dict[tuple[str, int], type[Scheme]] = {
     ("block", 1): Block,
     ("codebook", 1): Codebook,
-    ("weave", 1): Weave,
+    ("weave", 1): Weave1,
+    ("weave", 2): Weave,
 }
 """Every scheme that a key may have, by name and format. One with no `marker` method only reads marks."""
 
@@ -57,5 +58,10 @@ def vary_scheme(scheme: Scheme, **parameters: Any) -> Scheme:
 def _given(name: str, kind: type[Scheme], parameters: dict[str, Any]) -> dict[str, Any]:
     given = {parameter: value for parameter, value in parameters.items() if value is not None}
     for parameter in sorted(given.keys() - inspect.signature(kind.create).parameters.keys()):
-        raise ConfigError(f"the {name} scheme has no {parameter} option")
+        takers = [
+            other for other, latest in SCHEMES.items() if parameter in inspect.signature(latest.create).parameters
+        ]
+        own = f"the {name} scheme" if kind is SCHEMES.get(name) else f"this format of {name}"
+        remedy = f"; give --scheme {' or '.join(takers)}" if takers else ""
+        raise ConfigError(f"{own} has no {parameter} option{remedy}")
     return given

@@ -1,5 +1,6 @@
 """What a scheme provides: a way to mark the next token, and a way to add tokens to evidence."""
 
+import abc
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, Protocol, Self, runtime_checkable
 
@@ -39,8 +40,17 @@ class Window(NamedTuple):
         return cls(tokens, first, int, "tokens")
 
 
+class Texts(NamedTuple):
+    """Whole texts, with their tokens in one row. Most hold no evidence, and never need a window."""
+
+    tokens: Tokens
+    bounds: NDArray[np.int64]
+    """Text i has `tokens[bounds[i]:bounds[i + 1]]`."""
+    window: Callable[[int], Window]
+
+
 class Reading(msgspec.Struct, frozen=True, array_like=True):
-    """What one key says of a text so far."""
+    """What one key's scorer says of a text so far."""
 
     tokens: int = 0
     evidence: float = 0.0
@@ -52,6 +62,11 @@ class Reading(msgspec.Struct, frozen=True, array_like=True):
     payload: str | None = None
     """The payload, whether or not it was issued. It is in decimal, since msgpack's numbers end at 64 bits."""
     payload_confidence: float | None = None
+
+    def followed_by_nothing(self, tokens: int, blocks: int) -> Self:
+        """Returns the reading of a longer text, whose later blocks add no evidence."""
+        block_map = (self.block_map + "0" * (blocks - self.blocks))[-BLOCK_MAP_LENGTH:] if self.block_map else ""
+        return msgspec.structs.replace(self, tokens=tokens, blocks=blocks, block_map=block_map)
 
 
 class Question(NamedTuple):
@@ -71,13 +86,46 @@ class Scorer(Protocol):
     shortest: int
     """The fewest tokens that can reach the threshold."""
 
-    def read_whole(self, windows: Sequence[Window]) -> list[Reading]:
-        """Returns, for each text, what the last reading of `read` would be."""
+    def read_whole(self, texts: Texts) -> dict[int, Reading]:
+        """Returns, by each text's index, what the last reading of `read` would be.
+
+        It may leave out a text whose reading is `blank`.
+        """
 
     def read(self, state: bytes, window: Window, *, final: bool) -> tuple[list[Reading], bytes, int]:
         """Returns one reading for each newly completed block, and a last one if `final`.
 
         Also returns the new state, which starts empty, and the first token that the next window must hold.
+        """
+
+
+def blank(scorer: Scorer, tokens: int) -> Reading:
+    """Returns the reading of a whole text that holds no evidence."""
+    return Reading(tokens, 0.0, tokens // scorer.block_length)
+
+
+class WindowScorer(abc.ABC):
+    """A scorer that needs a window for each whole text, unless that is too short to hold any evidence."""
+
+    block_length: int
+    shortest: int
+
+    @abc.abstractmethod
+    def read_windows(self, windows: Sequence[Window]) -> list[Reading]: ...
+
+    def read_whole(self, texts: Texts) -> dict[int, Reading]:
+        chosen = np.flatnonzero(np.diff(texts.bounds) >= min(self.shortest, self.block_length)).tolist()
+        return dict(zip(chosen, self.read_windows([texts.window(index) for index in chosen]), strict=True))
+
+
+@runtime_checkable
+class AdvisedScorer(Protocol):
+    """A scorer that can stake more on the tokens that a language model takes for free choices."""
+
+    def read_advised(self, window: Window, advice: NDArray[np.float32]) -> Reading:
+        """Returns the reading of a whole text.
+
+        `advice` has each token's log-probability, its distribution's entropy and the highest probability, or NaN.
         """
 
 
@@ -106,21 +154,31 @@ class BiasMarker(Protocol):
         """(vocabulary,): the tokens that would carry the mark after the tokens of `text`."""
 
 
+class Turn(NamedTuple):
+    """All that the choice of a text's next token depends on, beside its payload."""
+
+    context: Context
+    """What the keyed numbers depend on."""
+    place: int
+    salt: int
+    opening: bool
+
+
 class SamplingMarker(Protocol):
     """Marks by drawing the token itself, from the final distribution."""
 
-    def context(self, text: Sequence[int]) -> Context:
-        """All that the choice of the next token depends on, of the tokens so far."""
+    def first_turn(self, rng: np.random.Generator) -> Turn: ...
+
+    def next_turn(self, turn: Turn, text: Sequence[int]) -> Turn:
+        """Returns the turn after `turn`. `text` has the tokens that a detector will read, up to the new turn."""
+
+    def carries(self, token: int) -> bool:
+        """Tells whether picking this token uses the keyed numbers of its turn's context."""
 
     def pick(
-        self,
-        payload: int,
-        context: Context,
-        tokens: NDArray[np.intp],
-        chances: NDArray[np.float64],
-        rng: np.random.Generator,
+        self, payload: int, turn: Turn, tokens: NDArray[np.intp], chances: NDArray[np.float64], rng: np.random.Generator
     ) -> int:
-        """One of `tokens`. Over keys each has its chance, provided that a text never offers one `context` twice."""
+        """One of `tokens`. Over keys each has its chance, provided that a text never uses one context twice."""
 
 
 Marker = BiasMarker | SamplingMarker

@@ -40,6 +40,7 @@ _REPLACEMENTS = {
 }
 _REPLACEABLE = re.compile(rf"[{SPACES}\u2018-\u201f\u0085\u2028\u2029\ud800-\udfff]")
 _ANY_INVISIBLE = re.compile(f"[{INVISIBLE}]")
+_ASCII = bytes(range(128))
 _REMOVABLE = re.compile(rf"[{_ALWAYS_INVISIBLE}]+|(?<![{_JOINABLE}{_JOINERS}])[{_JOINERS}]+(?!\u20e3)")
 _WIDE_SPACE_OUTSIDE_CJK = re.compile(r"\u3000(?=[!-\u052f])")
 _ANY_LOOK_ALIKE = re.compile(f"[{_LOOK_ALIKE}]")
@@ -55,14 +56,18 @@ def fold(text: str, disguised: bool = False) -> tuple[str, bool]:
     Russian or Greek, unless it follows a word that mixes them with Latin letters.
     """
     if not text.isascii():
-        if _ANY_INVISIBLE.search(text):
+        # Most texts have only a few such characters, and searching those alone is many times quicker.
+        unusual = text.encode(errors="surrogatepass").translate(None, _ASCII).decode(errors="surrogatepass")
+        if _ANY_INVISIBLE.search(unusual):
             text = _REMOVABLE.sub("", text)
-        text = _REPLACEABLE.sub(lambda match: _REPLACEMENTS.get(match[0], " "), text)
+        for character in set(_REPLACEABLE.findall(unusual)):
+            text = text.replace(character, _REPLACEMENTS.get(character, " "))
         if "\u3000" in text:
             text = _WIDE_SPACE_OUTSIDE_CJK.sub(" ", text)
         if not text.isascii():
-            text = unicodedata.normalize("NFC", text)
-            if disguised or (_ANY_LOOK_ALIKE.search(text) and _LATIN_BESIDE_LOOK_ALIKE.search(text)):
+            if not unicodedata.is_normalized("NFC", text):
+                text = unusual = unicodedata.normalize("NFC", text)
+            if disguised or (_ANY_LOOK_ALIKE.search(unusual) and _LATIN_BESIDE_LOOK_ALIKE.search(text)):
                 text, disguised = _restore_latin_words(text, disguised)
     if "\r" in text:
         text = text.replace("\r\n", "\n").replace("\r", "\n")

@@ -10,6 +10,7 @@ import functools
 import itertools
 import re
 from collections.abc import Sequence
+from typing import Literal
 
 import msgspec
 import numpy as np
@@ -17,6 +18,7 @@ from numpy.typing import NDArray
 
 from blockmark.errors import ConfigError
 from blockmark.text.folding import INVISIBLE, SPACES, fold
+from blockmark.text.markup import settled_length, undo_markup
 from blockmark.text.tokenizer import Tokenizer, Tokens
 
 # A run with no safe cut is cut by force after this many characters, which bounds the waiting text.
@@ -38,6 +40,8 @@ _SECTION = 1 << 12
 _BATCHED_SECTIONS = 16
 
 Places = NDArray[np.int64]
+# As it was sent; with its HTML and quote prefixes undone; or also without case, white space and Markdown.
+Form = Literal["sent", "no markup", "plain"]
 
 
 class Cursor(msgspec.Struct, array_like=True):
@@ -47,13 +51,20 @@ class Cursor(msgspec.Struct, array_like=True):
     characters: int = 0
     after_safe_cut: bool = False
     disguised: bool = False
+    unsettled: str = ""
+    """What follows `waiting`, and may still turn out to be markup."""
 
 
 class Reader:
     """Folds and tokenises text as a detector does, whole or in pieces."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, form: Form = "sent") -> None:
+        self.tokenizer, self.form = tokenizer, form
+        self._encode_all = tokenizer.encode
+        if form == "plain":
+            from blockmark.text.plain import plain_vocabulary  # it imports Numba, which takes half a second
+
+            self._encode_all = plain_vocabulary(tokenizer).encode
         cut = f"(?:{_WORD_END}|{_CLAUSE_END})" if tokenizer.byte_level else _WORD_END
         self._last_cut = re.compile(f"(?s).*{cut}").match
         self._words = re.compile(f"(?s).*?{cut}|.+").findall
@@ -68,16 +79,18 @@ class Reader:
             raise ConfigError(f"tokenizer {tokenizer.ref.name} has tokens that span words: not supported")
 
     def _encode(self, text: str) -> Tokens:
-        return self.tokenizer.encode([text])[0]
+        return self._encode_all([text])[0]
 
     def read_whole(self, texts: Sequence[str]) -> tuple[Tokens, list[int]]:
         """Returns the tokens that `read` would give for each text, as `Tokenizer.encode` returns them."""
         longest = max(map(len, texts), default=0)
-        if longest <= LONGEST_RUN:
-            return self.tokenizer.encode([fold(text)[0] for text in texts])
         if longest > _BATCHED_SECTIONS * _SECTION:
             rows = [self.read(Cursor(), text, final=True, placed=False)[0] for text in texts]
             return np.concatenate(rows), list(itertools.accumulate(map(len, rows), initial=0))
+        if self.form != "sent":
+            texts = [undo_markup(text) for text in texts]
+        if longest <= LONGEST_RUN:
+            return self._encode_all([fold(text)[0] for text in texts])
         parts: list[str] = []
         first_parts = [0]
         for text in texts:
@@ -87,7 +100,7 @@ class Reader:
                 part, disguised = fold(text[start:end], disguised)
                 parts.append(part)
             first_parts.append(len(parts))
-        tokens, bounds = self.tokenizer.encode(parts)
+        tokens, bounds = self._encode_all(parts)
         return tokens, [bounds[first] for first in first_parts]
 
     def read(self, cursor: Cursor, piece: str, *, final: bool, placed: bool = True) -> tuple[Tokens, Places]:
@@ -99,7 +112,7 @@ class Reader:
                 for at in starts
             ]
             return np.concatenate([tokens for tokens, _ in parts]), np.concatenate([ends for _, ends in parts])
-        text = cursor.waiting + piece
+        text = cursor.waiting + self._settle(cursor, piece, final=final)
         forced, last_cut = self._find_cuts(text)
         ready = len(text) if final else last_cut
         cursor.waiting = text[ready:]
@@ -116,7 +129,7 @@ class Reader:
                 folded.append(self._anchor + plain if cursor.after_safe_cut else plain)
                 anchored.append(cursor.after_safe_cut)
                 cursor.after_safe_cut = True
-        tokens, bounds = self.tokenizer.encode(folded)
+        tokens, bounds = self._encode_all(folded)
         if self._anchor:
             tokens, bounds = self._drop_anchors(tokens, bounds, anchored)
         ends = _token_ends(words, bounds, cursor.characters) if placed else []
@@ -125,9 +138,9 @@ class Reader:
 
     def read_short(self, cursor: Cursor, piece: str) -> Tokens:
         """Does what `read` does for a piece that is not the last, without places. It is quicker for a token's text."""
-        text = cursor.waiting + piece
-        if len(text) > LONGEST_RUN:
+        if len(cursor.waiting) + len(cursor.unsettled) + len(piece) > LONGEST_RUN:
             return self.read(cursor, piece, final=False, placed=False)[0]
+        text = cursor.waiting + self._settle(cursor, piece, final=False)
         _, ready = self._find_cuts(text)
         cursor.waiting = text[ready:]
         if not ready:
@@ -143,7 +156,7 @@ class Reader:
         For trailing white space that depends on what follows. `last_token`, the one with which the model ended the
         text, shows what it has in mind: it writes a space as a token of its own before a number, but not before a word.
         """
-        text = cursor.waiting + held
+        text = cursor.waiting + cursor.unsettled + held
         alone, _ = self._read_word(text, cursor.after_safe_cut, cursor.disguised)
         # The text is empty if decoding has dropped the space at its start.
         if text and not text[-1].isspace():
@@ -155,6 +168,16 @@ class Reader:
                 splits.append(followed[:-1])
         splits.append(alone)
         return next((tokens for tokens in splits if last_token in tokens[-1:]), splits[0])
+
+    def _settle(self, cursor: Cursor, piece: str, *, final: bool) -> str:
+        """Returns as much of the next text as is certain, with its markup undone. The cursor keeps the rest."""
+        if self.form == "sent":
+            return piece
+        # A cut always leaves a character waiting, so none waits only at the text's start.
+        text, before = cursor.unsettled + piece, cursor.waiting[-1:] or "\n"
+        settled = len(text) if final else settled_length(text, before)
+        cursor.unsettled = text[settled:]
+        return undo_markup(text[:settled], before)
 
     def _read_new_word(self, word: str, after_safe_cut: bool, disguised: bool) -> tuple[Tokens, bool]:
         plain, disguised = fold(word, disguised)
@@ -251,6 +274,8 @@ def _token_ends(words: list[str], bounds: list[int], at: int) -> list[int]:
     return ends
 
 
-@functools.lru_cache(maxsize=16)
-def reader_for(tokenizer: Tokenizer) -> Reader:
-    return Reader(tokenizer)
+_recent_readers = functools.lru_cache(maxsize=32)(Reader)
+
+
+def reader_for(tokenizer: Tokenizer, form: Form = "sent") -> Reader:
+    return _recent_readers(tokenizer, form)

@@ -28,6 +28,8 @@ _KINDS = (
     *(" ", "  ", "\n", "\n\n", "\t", "\u00e9", "e\u0301", "\ufb01", "\u4e2d\u6587", "\U0001f600"),
 )
 _SAMPLED_PIECES = 1000
+# A byte-level vocabulary spells the bytes that are not printable Latin-1 with the letters from U+0100 on.
+_BYTE_OF_LETTER = [*range(256), *range(33), *range(127, 161), 173]
 
 _log = logging.getLogger(__name__)
 
@@ -68,7 +70,7 @@ class Tokenizer:
         # Added tokens stay out, so that giving a model a padding token keeps its fingerprint.
         fingerprint = _digest([self.pieces, probe_tokens])
         self.ref = TokenizerRef(name=name, fingerprint=fingerprint, splitting=self._splitting())
-        self._fast = self._load_fast(path, probe_tokens)
+        self._path, self._probe_tokens = path, probe_tokens
 
     def _splitting(self) -> str:
         """Hashes what the tokenizer does and not its file, which is laid out anew whenever it is saved."""
@@ -81,21 +83,36 @@ class Tokenizer:
         added_words = sorted((token, entry.content) for token, entry in added.items() if not entry.special)
         return _digest([rows, added_words])
 
-    def _load_fast(self, path: Path, probe_tokens: list[int]) -> "fastokens.Tokenizer | None":
-        """Loads fastokens, for the family on which the tests show it equal to the reference."""
+    @functools.cached_property
+    def _fast(self) -> "fastokens.Tokenizer | None":
+        """fastokens, for the family on which the tests show it equal to the reference. It is slow to load."""
         if not (self.byte_level and isinstance(self.reference.model, tokenizers.models.BPE)):
             return None
         try:
-            fast = fastokens.Tokenizer.from_file(str(path))
+            fast = fastokens.Tokenizer.from_file(str(self._path))
         except ValueError:
             return None
         fast.no_truncation()
-        return fast if fast.encode(_PROBE).ids == probe_tokens else None
+        return fast if fast.encode(_PROBE).ids == self._probe_tokens else None
 
     def is_text(self, token: int) -> bool:
         """Says whether a token shows in decoded text. Special tokens and the ids that pad a model's logits do not."""
         is_known = 0 <= token < self.size and self.reference.id_to_token(token) is not None
         return is_known and token not in self._special_tokens
+
+    def token_bytes(self) -> list[bytes]:
+        """Returns the UTF-8 that each token stands for within a text, which may hold only part of a character."""
+        added = self.reference.get_added_tokens_decoder()
+        pieces = ["" if token in added else self.reference.id_to_token(token) or "" for token in range(self.size)]
+        if self.byte_level:
+            written = [piece.translate(_BYTE_OF_LETTER).encode("latin-1", errors="ignore") for piece in pieces]
+        else:
+            written = [piece.replace("\u2581", " ").encode() for piece in pieces]
+        for token, entry in added.items():
+            written[token] = b"" if entry.special else entry.content.encode()
+        for token in self.byte_tokens:
+            written[token] = bytes.fromhex(self.pieces[token][3:5])
+        return written
 
     def encode(self, texts: Sequence[str]) -> tuple[Tokens, list[int]]:
         """Returns all tokens in a row, and bounds such that text i has `tokens[bounds[i]:bounds[i + 1]]`."""

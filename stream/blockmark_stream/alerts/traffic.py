@@ -7,7 +7,7 @@ import msgspec
 
 from blockmark import Result
 from blockmark_stream.alerts.store import Entry
-from blockmark_stream.records.updates import Update
+from blockmark_stream.records.updates import finals_among
 
 BUCKET_SECONDS = 2
 BUCKETS = 90
@@ -29,8 +29,7 @@ class Traffic:
 
     def add(self, entries: Sequence[Entry]) -> None:
         for when, together in itertools.groupby(entries, lambda entry: entry.time):
-            updates = (entry.record for entry in together if type(entry.record) is Update)
-            self._count([u.result for u in updates if u.result.final and u.subject.kind == "post"], when)
+            self._count([update.result for update in finals_among(entry.record for entry in together)], when)
 
     def _count(self, finals: Sequence[Result], when: float) -> None:
         start = int(when // BUCKET_SECONDS * BUCKET_SECONDS)
@@ -39,6 +38,9 @@ class Traffic:
             for old in sorted(self._buckets)[:-BUCKETS]:
                 del self._buckets[old]
         bucket = self._buckets.get(start) or Bucket(start)
+        # The first look has counted the post already.
+        bucket.flagged += sum(result.verdict == "watermarked" for result in finals if result.second_look)
+        finals = [result for result in finals if not result.second_look]
         judged = [result for result in finals if result.verdict != "too_short"]
         bucket.posts += len(finals)
         bucket.too_short += len(finals) - len(judged)

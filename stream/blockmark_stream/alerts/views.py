@@ -40,7 +40,7 @@ def latest_of(store: Store, subject: Subject) -> Latest | None:
             before = latest[0]
             if update.revision < before.revision or update.update_id in history:
                 continue
-            if update.revision > before.revision or before.result.final:
+            if update.revision > before.revision or (before.result.final and not update.result.second_look):
                 history = {}
         history[update.update_id] = Point(update.result.tokens, update.result.p_value)
         latest = update, row

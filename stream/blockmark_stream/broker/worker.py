@@ -68,6 +68,7 @@ class Worker(ConsumerRebalanceListener):
             auto_offset_reset="earliest",
             isolation_level="read_committed",
             allow_auto_create_topics=False,
+            metadata_max_age_ms=30_000,
             session_timeout_ms=10_000,
             heartbeat_interval_ms=1000,
             max_poll_interval_ms=_MAX_POLL_MILLISECONDS,
@@ -118,6 +119,8 @@ class Worker(ConsumerRebalanceListener):
         self._commit(ends)
 
     def _gather(self) -> list[Any]:
+        # A member that leads its group before it knows the topic assigns nothing, and may not try again for minutes.
+        self._consumer.partitions_for_topic(self._broker.topic("prompts"))
         self._consumer.resume(*self._consumer.paused())
         records: list[Any] = []
         deadline = None

@@ -150,7 +150,8 @@ def _references(events: list[Event]) -> list[str] | None:
 @option("--daily-posts", default=1e6, help="Unmarked posts checked in a day.")
 @option("--false-alarms", default=1.0, help="Those that may be flagged in a day.")
 @option("--ids", default=64, help="The ids that will be issued.")
-@option("--edits", default=0.0, help="The share of tokens that will be substituted, inserted or deleted.")
+@option("--edits", default=0.05, help="The share of tokens that will be substituted, inserted or deleted.")
+@option("--pasted", default=0.5, help="The share of posts that will follow a sentence of the poster's own.")
 @option("--posts-per-author", default=1, help="Marked posts that can be pooled.")
 @option("--target", default=0.9, help="The share of marked posts to detect.")
 @option("--chat", is_flag=True, help="The model is instruction-tuned, and so more predictable.")
@@ -188,7 +189,11 @@ def plan(
     best = planner.recommend(assessed, needs.target)
     stand_in = "a small chat model" if chat else "GPT-2"
     click.echo(f"Measured on {printable(model)}." if model else f"Simulated for text as predictable as {stand_in}'s.")
-    click.echo(f"Alpha is {needs.alpha:g}. Rows go from the least harm to the text to the most.\n")
+    click.echo(f"Alpha is {needs.alpha:g}. Rows go from the least harm to the text to the most.")
+    click.echo(
+        f"{needs.edits:.0%} of tokens are edited (--edits), and {needs.pasted:.0%} of posts follow "
+        f"{planner.PASTED_WORDS} unmarked words (--pasted).\n"
+    )
     rows = ([f"`{one.keygen}`", one.detected, one.named] for one in assessed)
     click.echo(table(["Key", "Detected", "Id reported"], rows))
     if best.detected.value < needs.target:

@@ -45,7 +45,7 @@ def generate(
     key.check_payload(payload)
     detector = Detector(Keyring([key]), tokenizers=[generator.name])
     rejections: list[Rejection] = []
-    made = weak = 0
+    made = weak = unnamed = 0
     console = Console(stderr=True)
     columns = (TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn())
     for batch, total in _batches(prompts, form, batch_size, generator, key, payload, rejections):
@@ -59,13 +59,19 @@ def generate(
                 lambda *_, task=task: progress.advance(task),
             )
         made += len(texts)
-        weak += sum(result.verdict != "watermarked" for result in detector.detect_batch(texts))
+        results = detector.detect_batch(texts)
+        weak += sum(result.verdict != "watermarked" for result in results)
+        unnamed += sum(result.verdict == "watermarked" and result.payload is None for result in results)
         _write(batch, texts, key)
     if weak:
         click.echo(
-            f"blockmark: {weak} of {made} texts are too short or too predictable for their mark to be found; "
-            "raise --min-tokens or the temperature",
+            f"blockmark: {weak} of {made} texts are too short or too predictable for their mark to be found alone. "
+            "Longer texts or a higher temperature carry more, and `detect --second-look` finds more",
             err=True,
+        )
+    if unnamed:
+        click.echo(
+            f"blockmark: {unnamed} of {made} texts show their mark, but are too short to name their id", err=True
         )
     sys.exit(int(bool(rejections)))
 

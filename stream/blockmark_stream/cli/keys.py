@@ -10,13 +10,14 @@ from blockmark import ConfigError, Detector, Key, Keyring
 from blockmark.codes import DEFAULT_CODE
 from blockmark.key import Status, check_issuer
 from blockmark.key_file import Entry, redact
-from blockmark.schemes import SCHEMES, Scheme, block, codebook, create_scheme, has_marker, vary_scheme
+from blockmark.schemes import SCHEMES, Scheme, block, codebook, create_scheme, has_marker, vary_scheme, weave
+from blockmark.schemes.weave.code import MAX_SALT_BITS
 from blockmark.text.tokenizer import load_tokenizer
 from blockmark_stream.cli import options
 from blockmark_stream.cli.options import option
 from blockmark_stream.cli.output import printable, write_lines
 
-DEFAULT_SCHEME = "block"
+DEFAULT_SCHEME = "weave"
 
 
 @click.command()
@@ -37,6 +38,14 @@ DEFAULT_SCHEME = "block"
 @option("--hard", is_flag=True, help="Forbid the rest of the vocabulary instead of biasing against it.")
 @option("--code", help=f"block: bch, rs, ldpc or conv, then :N,K. {DEFAULT_CODE} by default.")
 @option("--payload-bits", type=int, help="The size of an id, 24 by default: up to 24 for codebook and 48 for weave.")
+@option("--salt-bits", type=int, help=f"weave: gives each id 2 ** this many patterns. {MAX_SALT_BITS} by default.")
+@option(
+    "--opening",
+    type=float,
+    help=f"weave: a text shows only that it is marked until its p-value is this low, {weave.DEFAULT_OPENING:g} by "
+    "default. Keep it below the detectors' alpha.",
+)
+@option("--no-opening", is_flag=True, help="weave: mark the id from the first token, and miss most short posts.")
 @option("--staged", is_flag=True, help="Only detect, until `keys activate`.")
 def keygen(
     keys_path: Path,
@@ -47,13 +56,25 @@ def keygen(
     hard: bool,
     code: str | None,
     payload_bits: int | None,
+    salt_bits: int | None,
+    opening: float | None,
+    no_opening: bool,
     staged: bool,
 ) -> None:
     """Add a key to a keyring, creating the file if needed."""
     fingerprint = load_tokenizer(tokenizer).ref.fingerprint
     # A delta without --hard asks for a bias, even after a hard key.
     forbids = True if hard else None if delta is None else False
-    settings = {"delta": delta, "hard": forbids, "code": code, "payload_bits": payload_bits}
+    if no_opening and opening is not None:
+        raise ConfigError("give --opening or --no-opening, not both")
+    settings = {
+        "delta": delta,
+        "hard": forbids,
+        "code": code,
+        "payload_bits": payload_bits,
+        "salt_bits": salt_bits,
+        "opening": weave.NO_OPENING if no_opening else opening,
+    }
     with Keyring.edit(keys_path, create=True) as keyring:
         issuer = _only_issuer(keyring, fingerprint) if issuer is None else check_issuer(issuer)
         parameters = create_scheme(scheme, **settings) if scheme else _inherit(keyring, fingerprint, issuer, settings)

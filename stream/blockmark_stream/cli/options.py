@@ -82,6 +82,7 @@ detection = bundle(
         help="A file of issued ids: lines of id[,label].",
     ),
     option("--tokenizer", "tokenizers", multiple=True, help="A folder with a copy of a key's tokenizer."),
+    option("--second-look", metavar="MODEL", help="A small language model that helps to judge texts left in doubt."),
 )
 
 

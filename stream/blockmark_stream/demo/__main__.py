@@ -4,13 +4,11 @@ import sys
 
 import msgspec
 
-from blockmark import Block, Key
-from blockmark.keys import DEMO_SECRET
-from blockmark.text.tokenizer import load_tokenizer
+from blockmark.keys import DEMO_SECRETS
 from blockmark_stream.demo.recordings import record
 
-MODEL = "openai-community/gpt2"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 if __name__ == "__main__":
-    key = Key.from_secret(DEMO_SECRET, load_tokenizer(MODEL).ref, Block.create())
-    sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(record(MODEL, key, lambda _: None, 1))) + b"\n")
+    recording, _ = record(MODEL, DEMO_SECRETS, lambda _: None, seed=1)
+    sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(recording)) + b"\n")

@@ -8,7 +8,7 @@ import time
 from rich.console import Console, Group
 from rich.live import Live
 
-from blockmark import Detector, Keyring
+from blockmark import Detector, Keyring, Result
 from blockmark_stream.alerts.database import Database
 from blockmark_stream.alerts.retention import Retention
 from blockmark_stream.cli.output import printable
@@ -31,17 +31,17 @@ _PIECE_CHARACTERS = 23
 async def show(console: Console, recording: Recording, keyring: Keyring, port: int, stay: float) -> None:
     step = LiveStep(Following(Detector(keyring)))
     backend = SqliteRunner(step, Fields(), Database(None), Retention())
-    names = [f"{_kind(sample)}-{number // 2 + 1}" for number, sample in enumerate(recording.samples)]
+    names = [f"{sample.kind}-{number}" for number, sample in enumerate(recording.samples, 1)]
     async with listening(Access(), port, Routes(backend).all()) as address:
         console.print(f"Live page: {address}")
+        console.print("weave is the default key. block is the paper's: each 31 tokens are checked against a codeword.")
         console.print(f"The bar crosses | at the false-alarm rate {step.detector.alpha:g}. ■ is a matched block.\n")
         results = await _stream_once(console, backend, dict(zip(names, recording.samples, strict=True)))
         for name, sample in zip(names, recording.samples, strict=True):
-            found = (
-                "" if sample.payload is None else f", id {results[name].result.payload} (marked with {sample.payload})"
+            console.print(f"{name}: {_outcome(results[name].result, sample)}")
+            console.print(
+                f"  {printable(' '.join(sample.text.split()))}", style="dim", no_wrap=True, overflow="ellipsis"
             )
-            console.print(f"{name}: {results[name].result.verdict.replace('_', ' ')}{found}")
-            console.print(f"  {sample.prompt}{printable(sample.text)}", style="dim", no_wrap=True, overflow="ellipsis")
         if stay:
             console.print(f"\nThese texts go on arriving, in parts and joined, at {address}. Ctrl-C stops it.")
             housekeeping = asyncio.create_task(backend.run())
@@ -49,8 +49,12 @@ async def show(console: Console, recording: Recording, keyring: Keyring, port: i
             housekeeping.cancel()
 
 
-def _kind(sample: Sample) -> str:
-    return "unmarked" if sample.payload is None else "marked"
+def _outcome(result: Result, sample: Sample) -> str:
+    verdict = result.verdict.replace("_", " ")
+    if sample.payload is None:
+        return verdict
+    named = "too short to name its id" if result.payload is None else f"id {result.payload}"
+    return f"{verdict}, {named} (marked with {sample.payload})"
 
 
 def _pieces(name: str, text: str) -> list[Event]:
@@ -88,7 +92,7 @@ async def _keep_streaming(backend: SqliteRunner, samples: list[Sample], until: f
         if random.random() < 0.12:
             sample = random.choice(samples)
             text = random.choice(plain)[: random.randrange(400)] + sample.text[: random.randrange(450, 1000)]
-            streams.append(_pieces(f"{_kind(sample)}-stream-{number}", text))
+            streams.append(_pieces(f"{sample.kind}-stream-{number}", text))
         if random.random() < 0.2:
             batch.append(Event(f"unmarked-post-{number}", random.choice(plain)[: random.randrange(40, 500)], "demo"))
         await backend.apply(batch)

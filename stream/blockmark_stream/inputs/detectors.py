@@ -20,11 +20,13 @@ class DetectorSource:
         single_payloads: Sequence[str],
         list_files: Sequence[Path],
         tokenizers: Sequence[str],
+        second_look: str | None = None,
     ) -> None:
         """Each of `single_payloads` and `list_files` may begin with its issuer's name and "="."""
         if single_payloads and list_files:
             raise ConfigError("give --payload or --payloads, not both")
         self.keys_paths, self._alpha, self._tokenizers = keys_paths, alpha, tokenizers
+        self._second_look = second_look
         self._single_payloads = [_with_issuer(given) for given in single_payloads]
         self._list_files = [(None, str(path)) if path.exists() else _with_issuer(str(path)) for path in list_files]
         self._issued: Issued | None = None
@@ -53,7 +55,14 @@ class DetectorSource:
             self._sole_issuer = next((key.issuer for key in keyring.detecting_keys()), None)
 
     def build(self, keyring: Keyring, rule: Rule = "calibrated") -> Detector:
-        return Detector(keyring, alpha=self._alpha, payloads=self._issued, rule=rule, tokenizers=self._tokenizers)
+        return Detector(
+            keyring,
+            alpha=self._alpha,
+            payloads=self._issued,
+            rule=rule,
+            tokenizers=self._tokenizers,
+            second_look=self._second_look,
+        )
 
     def follow(self) -> Reloading[Detector]:
         """Returns a detector that is built again whenever one of the files changes."""

@@ -106,8 +106,12 @@ class ProcessorMetrics(_Metrics):
             "latency_seconds", "From the arrival of a batch's first event to its updates.", buckets=_SECONDS, **own
         )
         self.open_streams = Gauge("open_streams", "Streams that have not ended.", **own)
-        evictions = Counter("evictions", "Streams, pools and alerts ended early, to make room.", ["kind"], **own)
+        evictions = Counter("evictions", "States and alerts given up early, to make room.", ["kind"], **own)
         self.evictions = {kind: evictions.labels(kind) for kind in get_args(Evictable)}
+        self.doubts = Gauge("second_look_queue", "Posts that wait for a second look.", **own)
+        looks = Counter("second_looks", "Second looks, by what they gave.", ["outcome"], **own)
+        self._second_looks = {outcome: looks.labels(outcome) for outcome in ("watermarked", "not_detected", "failed")}
+        self.second_look_seconds = Histogram("second_look_seconds", "The time of one.", buckets=_SECONDS, **own)
         self.disk_full = Gauge("disk_full", "1 while the stored state cannot grow.", **own)
         self.decoy_trials = Counter("decoy_trials", "Texts long enough to judge, scored under a decoy key.", **own)
         hits = Counter("decoy_hits", "Distinct ones with a p-value within the level.", ["level"], **own)
@@ -149,6 +153,12 @@ class ProcessorMetrics(_Metrics):
         for kind, count in output.evicted.items():
             self.evictions[kind].inc(count)
 
+    def observe_second_look(self, result: Result | None, output: Output) -> None:
+        """The post's verdict has been counted at its first look."""
+        self._second_looks[result.verdict if result else "failed"].inc()
+        for alert in output.alerts:
+            self._observe_alert(alert)
+
     def _observe_alert(self, alert: Alert) -> None:
         result = alert.update.result
         # An author's posts count as one text, so that a wave of short posts is a surge too.
@@ -185,8 +195,9 @@ class WorkerMetrics(_Metrics):
             self._checks.labels(key_id, outcome)
 
     def observe_text(self, key_id: str, payload: int, result: Result) -> None:
-        if result.payload is not None:
-            outcome = "verified" if result.payload == payload else "wrong_payload"
+        if result.verdict == "watermarked":
+            # A short text shows its mark before its id.
+            outcome = "verified" if result.payload in (None, payload) else "wrong_payload"
         else:
             outcome = "too_short" if result.verdict == "too_short" else "weak"
         self._checks.labels(key_id, outcome).inc()

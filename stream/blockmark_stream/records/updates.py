@@ -1,6 +1,7 @@
 """The records that the step makes: updates, erasures and alerts. Their ids are the same at every replay."""
 
 import hashlib
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -81,6 +82,11 @@ class Alert(msgspec.Struct, gc=False):
 
 
 Published = Update | Erasure | Alert
+
+
+def finals_among(records: Iterable[Published]) -> list[Update]:
+    """Returns the final updates of posts, without those of authors."""
+    return [u for u in records if type(u) is Update and u.result.final and u.subject.kind == "post"]
 
 
 class Envelope(msgspec.Struct):

@@ -13,6 +13,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Sequence, Sized
 from typing import NamedTuple
 
+from blockmark import Result
 from blockmark_stream.alerts.database import Database, StorageError
 from blockmark_stream.alerts.retention import Retention
 from blockmark_stream.alerts.store import MAX_SHOWN_TEXT, Entry
@@ -21,6 +22,7 @@ from blockmark_stream.records.fields import Fields
 from blockmark_stream.records.subjects import Subject
 from blockmark_stream.records.updates import Erasure, Update
 from blockmark_stream.runners.live import QUICK_BYTES, LiveStep, aside_unless, is_quick
+from blockmark_stream.runners.second_look import Waiting
 from blockmark_stream.step import Output, States
 from blockmark_stream.step.clock import Clock
 from blockmark_stream.web.backend import Acknowledgement, Backend, joined
@@ -105,10 +107,28 @@ class SqliteRunner(Backend):
             if is_quick(batch):
                 applied = await self.call(self._turn, lambda states: self._step(states, batch), adds=adds)
             else:
-                applied = await self._apply_aside(batch, names)
+                applied = await self._apply_aside(batch)
         if applied.bodies:
             self._announce()
         return applied
+
+    async def next_doubt(self) -> Waiting | None:
+        try:
+            oldest = None if self.problem() else await self.call(lambda: self._sound_states().oldest_doubt())
+        except StorageError:
+            return None
+        if oldest is None:
+            return None
+        name, doubt = oldest
+
+        async def store(result: Result | None) -> None:
+            # If it cannot be stored, the doubt is restored from the file and looked at again.
+            with contextlib.suppress(StorageError):
+                async with self._holding({name}):
+                    await self.call(self._turn, lambda states: self.step.settle(states, name, doubt, result))
+                self._announce()
+
+        return Waiting(doubt, store)
 
     @contextlib.asynccontextmanager
     async def _holding(self, names: set[str]) -> AsyncIterator[None]:
@@ -123,8 +143,8 @@ class SqliteRunner(Backend):
                 del self._held[name]
             done.set()
 
-    async def _apply_aside(self, batch: Batch, names: set[str]) -> Applied:
-        lent = await self.call(lambda: self._sound_states().lend(names))
+    async def _apply_aside(self, batch: Batch) -> Applied:
+        lent = await self.call(lambda: self._sound_states().lend(batch))
         try:
             scored, bodies = await asyncio.to_thread(self._score, lent, batch)
         except BaseException:
@@ -176,6 +196,7 @@ class SqliteRunner(Backend):
         self._keep(updates + alerts, store_states, adds=adds)
         self._states = states
         self.step.metrics.open_streams.set(len(states.open))
+        self.step.metrics.doubts.set(len(states.doubts))
         return Applied(output, bodies)
 
     def _sound_states(self) -> States:

@@ -29,6 +29,8 @@ class Step:
     limits: Limits = field(default_factory=Limits)
     passed: Sequence[str] = ()
     """The names of the user's fields that are copied into updates."""
+    queues_doubts: bool = False
+    """Whether a post in doubt waits in the states for its second look. Otherwise it gets that at once."""
 
     def apply(self, states: States, batch: Batch, silence: float = 0.0) -> Output:
         """Lets `silence` seconds pass, and then applies a batch."""
@@ -37,6 +39,7 @@ class Step:
         turn.feed_streams(batch)
         turn.feed_pools()
         turn.end_pools(self.limits.authors)
+        turn.drop_excess_doubts()
         return turn.output
 
     def finish(self, states: States) -> Output:
@@ -54,7 +57,7 @@ class _Turn:
     def __init__(self, step: Step, states: States) -> None:
         self.output = Output()
         self._detector, self._limits, self._states = step.detector, step.limits, states
-        self._streams = Streams(step.detector, states, self.output, step.passed)
+        self._streams = Streams(step.detector, states, self.output, step.passed, queues_doubts=step.queues_doubts)
         self._pools = Pools(step.detector, states, self.output)
 
     def feed_streams(self, batch: Batch) -> None:
@@ -83,7 +86,7 @@ class _Turn:
         """Tokenising them all at once is what makes short posts cheap. If that fails, each is tried alone."""
         texts = [e.content for e in batch if type(e) is Event and e.seq is None and type(e.content) is str]
         try:
-            return self._detector.detect_batch(texts) if texts else []
+            return self._detector.first_looks(texts) if texts else []
         except Exception:
             return []
 
@@ -107,6 +110,11 @@ class _Turn:
         if states.closed:
             for name, _ in states.closed.due(states.clock.now, self._limits.closed):
                 states.closed.remove(name)
+
+    def drop_excess_doubts(self) -> None:
+        for name, _ in self._states.doubts.due(self._states.clock.now, self._limits.doubts):
+            self._states.doubts.remove(name)
+            self.output.evicted["doubt"] += 1
 
     def end_streams(self, allowance: Allowance) -> None:
         self._end(self._states.open, allowance, self._streams.close, "stream")

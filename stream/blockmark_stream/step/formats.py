@@ -1,11 +1,12 @@
-"""The stored form of a stream's state and of an author's. A later version may append fields that have defaults."""
+"""The stored form of each kind of state. A later version may append fields that have defaults."""
 
 from typing import Literal, TypeVar
 
 import msgspec
 
-from blockmark import ConfigError
+from blockmark import ConfigError, Result
 from blockmark.progress import Progress
+from blockmark.result import UNREAD
 from blockmark_stream.records.events import Content, Passed
 from blockmark_stream.step import format_1
 from blockmark_stream.step.ordering import Order
@@ -42,7 +43,7 @@ class StreamState(State, array_like=True):
     first_offset: int = -1
     author: str | None = None
     head: Content = ""
-    """Its start, kept for its author's pool until it ends."""
+    """Its start, kept for its author's pool or a second look until it ends."""
     updates: int = 0
 
 
@@ -52,6 +53,23 @@ class AuthorState(State, array_like=True):
     tokens: int = 0
     recent: list[int] = []
     """The checksums of the latest posts, to pass over repeats."""
+
+
+class Doubt(State, array_like=True):
+    """A finished post that waits for a second look. Most fields are those of its final update."""
+
+    head: Content = ""
+    """As much of its start as the second look reads."""
+    result: Result = UNREAD
+    update_id: str = ""
+    update_seq: int = 0
+    revision: int = 0
+    missing_pieces: int = 0
+    incomplete: bool = False
+    passed: dict[str, bytes | None] = {}
+    first_offset: int = -1
+    alert_id: str = ""
+    """That which the first look would have given its alert."""
 
 
 class _Version(msgspec.Struct, array_like=True):

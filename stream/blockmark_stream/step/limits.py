@@ -7,6 +7,9 @@ from typing import NamedTuple
 
 from blockmark import ConfigError
 
+# A post that has waited this long for its second look keeps the first look's result.
+_DOUBT_SECONDS = 3600.0
+
 
 class Allowance(NamedTuple):
     """What one table of states may hold."""
@@ -26,6 +29,7 @@ class Limits:
     max_held_bytes: int = 1 << 28
     max_closed: int = 200_000
     max_authors: int = 100_000
+    max_doubts: int = 1000
 
     def __post_init__(self) -> None:
         if not (self.idle_timeout > 0 and self.remember_closed > 0 and self.remember_authors > 0):
@@ -47,3 +51,7 @@ class Limits:
     @functools.cached_property
     def authors(self) -> Allowance:
         return Allowance(self.remember_authors, self.max_authors)
+
+    @functools.cached_property
+    def doubts(self) -> Allowance:
+        return Allowance(_DOUBT_SECONDS, self.max_doubts)

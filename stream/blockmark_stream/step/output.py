@@ -8,10 +8,10 @@ from typing import Literal, NamedTuple
 
 from blockmark import InputError
 from blockmark_stream.records.events import AuthorPost, Rejection
-from blockmark_stream.records.updates import Alert, Erasure, Update
+from blockmark_stream.records.updates import Alert, Erasure, Update, finals_among
 
 # What can be ended before its time, for lack of room.
-Evictable = Literal["stream", "author", "alert"]
+Evictable = Literal["stream", "author", "alert", "doubt"]
 
 _log = logging.getLogger(__name__)
 
@@ -60,8 +60,7 @@ class Output:
         return TextChange(earlier.replaces, earlier.pieces + later.pieces, later.ended)
 
     def finals(self) -> list[Update]:
-        """Returns the final updates of posts, without those of authors."""
-        return [u for u in self.updates if type(u) is Update and u.result.final and u.subject.kind == "post"]
+        return finals_among(self.updates)
 
     def reject(self, error: Exception, origin: str, name: str | None) -> None:
         """Confines an error to one subject. A bug would otherwise stop a partition again at every replay."""

@@ -14,14 +14,7 @@ from blockmark_stream.step.ordering import checksum
 from blockmark_stream.step.output import Output
 from blockmark_stream.step.states import States
 
-# Only the start of a post is pooled. A longer one can be judged alone.
-POOLED_CHARACTERS = 2000
-POOLED_TOKENS = 500
 _KNOWN_POSTS = 64
-
-
-def pooled_part(content: Content) -> Content:
-    return content[: POOLED_CHARACTERS if isinstance(content, str) else POOLED_TOKENS]
 
 
 class Pools:
@@ -78,6 +71,6 @@ class Pools:
 
 def _update(author: str, state: AuthorState, result: Result) -> Update:
     identifying = msgspec.structs.asdict(result)
-    del identifying["issuer"]  # it follows from the key
+    del identifying["issuer"], identifying["second_look"]  # one follows from the key, and a pool has no other
     update_id = stable_id("author", author, identifying, state.posts, state.recent[-1])
     return Update(Subject("author", author), result, update_id, state.posts + result.final, posts=state.posts)

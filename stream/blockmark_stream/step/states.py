@@ -2,12 +2,13 @@
 
 import copy
 from collections.abc import Iterable, Mapping
-from typing import Self
+from typing import Any, Self
 
 from blockmark.issued import IdList
+from blockmark_stream.records.events import Batch, Event, streams_in
 from blockmark_stream.records.subjects import Subject
 from blockmark_stream.step.clock import Clock
-from blockmark_stream.step.formats import AuthorState, StreamState, decode_state
+from blockmark_stream.step.formats import AuthorState, Doubt, StreamState, decode_state
 from blockmark_stream.step.table import Table
 
 
@@ -18,13 +19,15 @@ class States:
         self.open = Table(StreamState, weigh=_held_bytes)
         self.closed = Table(StreamState)
         self.authors = Table(AuthorState)
+        self.doubts = Table(Doubt)
         self.lists: dict[str, IdList] = {}
         """By digest, the short issued lists that open streams may have opened with."""
         self.clock = Clock()
         self._changed_lists: set[str] = set()
+        self._tables: tuple[Table[Any], ...] = (self.open, self.closed, self.authors, self.doubts)
 
     def __len__(self) -> int:
-        return len(self.open) + len(self.closed) + len(self.authors)
+        return sum(len(table) for table in self._tables)
 
     def stream(self, name: str) -> StreamState | None:
         return self.open.get(name) or self.closed.get(name)
@@ -33,6 +36,11 @@ class States:
         own, other = (self.open, self.closed) if state.progress else (self.closed, self.open)
         other.remove(name)
         own.put(name, state)
+
+    def oldest_doubt(self) -> tuple[str, Doubt] | None:
+        name = next(iter(self.doubts), "")
+        doubt = self.doubts.get(name)
+        return None if doubt is None else (name, doubt)
 
     def keep_lists(self, lists: Mapping[str, IdList]) -> None:
         """Adds the lists that a stream is about to use, and then drops those that no open stream uses."""
@@ -54,12 +62,15 @@ class States:
             changes[Subject("post", name)] = self.open.encoded(name) or self.closed.encoded(name)
         for name in self.authors.changed:
             changes[Subject("author", name)] = self.authors.encoded(name)
+        for name in self.doubts.changed:
+            changes[Subject("doubt", name)] = self.doubts.encoded(name)
         self.forget_changes()
         return changes
 
     def forget_changes(self) -> None:
-        for changed in (self._changed_lists, self.open.changed, self.closed.changed, self.authors.changed):
-            changed.clear()
+        self._changed_lists.clear()
+        for table in self._tables:
+            table.changed.clear()
 
     def restore(self, subject: Subject, stored: bytes | None) -> None:
         """Takes back one entry of `take_changes`. Call `resume` after the last one."""
@@ -69,6 +80,8 @@ class States:
                 self.put_stream(name, decode_state(data, StreamState))
             case "author", bytes(data):
                 self.authors.put(name, decode_state(data, AuthorState))
+            case "doubt", bytes(data):
+                self.doubts.put(name, decode_state(data, Doubt))
             case "list", bytes(data):
                 self.lists[name] = IdList.from_bytes(data)
             case "post", None:
@@ -76,13 +89,15 @@ class States:
                 self.closed.remove(name)
             case "author", None:
                 self.authors.remove(name)
+            case "doubt", None:
+                self.doubts.remove(name)
             case "list", None:
                 self.lists.pop(name, None)
 
     def resume(self, clock: Clock | None, log_end: int | None = None) -> None:
         """Goes on from restored states. With no stored clock, no time has passed since the most recent of them."""
         self.forget_changes()
-        latest = max(table.resume(log_end) for table in (self.open, self.closed, self.authors))
+        latest = max(table.resume(log_end) for table in self._tables)
         self.clock = clock or Clock(latest)
 
     def keep_awake(self, names: Iterable[str], longest_silence: float) -> None:
@@ -92,17 +107,22 @@ class States:
                 state.time = self.clock.now
                 self.open.put(name, state)
 
-    def lend(self, names: Iterable[str]) -> Self:
-        """Moves these streams into states of their own, so that another thread can work on them."""
+    def lend(self, batch: Batch) -> Self:
+        """Moves a batch's streams into states of their own, so that another thread can work on them."""
         lent = type(self)(pools_here=False)
         lent.clock, lent.lists = copy.copy(self.clock), dict(self.lists)
-        for name in names:
+        for name in streams_in(batch):
             if state := self.stream(name):
                 lent.put_stream(name, state)
                 self.restore(Subject("post", name), None)
                 # What is stored for it stays true until it is taken back.
                 self.open.changed.discard(name)
                 self.closed.changed.discard(name)
+        # Copies, since the second look goes on meanwhile.
+        for event in batch if self.doubts else ():
+            if type(event) is Event and (doubt := self.doubts.get(event.name)):
+                lent.doubts.put(event.name, doubt)
+        lent.doubts.changed.clear()
         return lent
 
     def take_back(self, lent: Self) -> None:
@@ -114,6 +134,8 @@ class States:
                 self.put_stream(name, state)
             else:
                 self.closed.changed.add(name)
+        for name in sorted(lent.doubts.changed):
+            self.restore(Subject("doubt", name), lent.doubts.encoded(name))
 
 
 def _held_bytes(state: StreamState) -> int:

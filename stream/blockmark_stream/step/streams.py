@@ -5,29 +5,35 @@ from collections.abc import Sequence
 import msgspec
 
 from blockmark import Detector, InputError, Result
+from blockmark.content import head_of, longer_head
 from blockmark_stream.records.events import AuthorPost, Content, Event, Passed
 from blockmark_stream.records.subjects import Subject
 from blockmark_stream.records.updates import Alert, Erasure, Source, Update, stable_id
-from blockmark_stream.step.formats import StreamState
+from blockmark_stream.step.doubts import drop_outdated
+from blockmark_stream.step.formats import Doubt, StreamState
 from blockmark_stream.step.ordering import Piece, checksum
 from blockmark_stream.step.output import Output, TextChange, TextPiece
-from blockmark_stream.step.pools import pooled_part
 from blockmark_stream.step.states import States
 
-# An update's id covers this many of its result's fields, from the first. Its issuer follows from its key.
+# An update's id covers this many of its result's fields, from the first. The later ones follow from those.
 _IDENTIFYING_FIELDS = Result.__struct_fields__.index("issuer")
 
 
 class Streams:
-    def __init__(self, detector: Detector, states: States, output: Output, passed: Sequence[str]) -> None:
+    def __init__(
+        self, detector: Detector, states: States, output: Output, passed: Sequence[str], *, queues_doubts: bool
+    ) -> None:
         self._detector, self._states, self._output, self._passed = detector, states, output, passed
+        self._queues_doubts = queues_doubts
 
     def apply(self, event: Event, result: Result | None) -> None:
-        """Applies one event. `result` is that of a whole post, if it has been scored already."""
+        """Applies one event. `result` is the first look at a whole post, if it has been scored already."""
+        if self._states.doubts and (event.deleted or event.seq is None):
+            drop_outdated(self._states, event)
         if event.deleted:
             self._erase(event)
         elif event.seq is None:
-            self._whole_post(event, result or self._detector.detect(event.content))
+            self._whole_post(event, result or self._detector.first_looks([event.content])[0])
         else:
             self._piece(event, event.seq)
 
@@ -42,14 +48,18 @@ class Streams:
             self._store(name, state)
 
     def _whole_post(self, event: Event, result: Result) -> None:
-        content = checksum(event.content)
+        content, in_doubt = checksum(event.content), self._detector.in_doubt(result)
+        if in_doubt and not self._queues_doubts:
+            result = self._detector.look_again(event.content, result)
         # It is numbered as if each block had had an update.
         update = self._update(event.name, result, event.revision, content, event.passed, number=result.blocks + 1)
         if result.verdict == "watermarked":
             update.source = Source(event.content if isinstance(event.content, str) else "", event.offset, event.offset)
             self._alert(update, content)
+        if in_doubt and self._queues_doubts:
+            self._queue(update, head_of(event.content), (event.offset, event.offset), content)
         if event.author and event.content and self._detector.pools:
-            self._output.posts.append(AuthorPost(event.author, pooled_part(event.content)))
+            self._output.posts.append(AuthorPost(event.author, head_of(event.content)))
         if event.revision and (state := self._states.stream(event.name)) and event.revision > state.revision:
             self._store(event.name, StreamState(revision=event.revision, offset=max(event.offset, state.offset)))
 
@@ -85,6 +95,7 @@ class Streams:
         self._store(event.name, state)
 
     def _open(self, event: Event) -> StreamState:
+        drop_outdated(self._states, event)
         self._states.keep_lists(self._detector.lists)
         self._output.texts[event.name] = TextChange(replaces=True)
         return StreamState(revision=event.revision, progress=self._detector.open(), first_offset=event.offset)
@@ -94,8 +105,8 @@ class Streams:
             state.checksum = checksum(piece.content, state.checksum)
             if state.opening is None:
                 state.opening = state.checksum
-            if state.author and piece.content:
-                state.head = pooled_part(_joined(state.head, piece.content))
+            if piece.content and (state.author or self._detector.looks > 1):
+                state.head = longer_head(state.head, piece.content)
             self._advance(name, state, piece, incomplete=state.order.missing > 0)
 
     def _advance(self, name: str, state: StreamState, piece: Piece, *, incomplete: bool) -> None:
@@ -104,6 +115,9 @@ class Streams:
             state.progress, piece.content, final=piece.final, kept_lists=self._states.lists
         )
         for result in results:
+            in_doubt = state.progress.looks > 1 and self._detector.in_doubt(result)
+            if in_doubt and not self._queues_doubts:
+                result = self._detector.look_again(state.head, result)
             state.updates += 1
             update = self._update(
                 name,
@@ -121,6 +135,8 @@ class Streams:
                 if not any(key.id in state.alerted_keys for key in self._detector.keys):
                     self._alert(update, state.opening, *state.alerted_keys)
                     state.alerted_keys += (result.key_id,)
+            if in_doubt and self._queues_doubts:
+                self._queue(update, state.head, (state.first_offset, state.offset), state.opening, *state.alerted_keys)
         if piece.final:
             state.progress = None
 
@@ -154,8 +170,27 @@ class Streams:
     def _alert(self, update: Update, *distinguishing: object) -> None:
         # The paper's rule flags a tenth of all unmarked texts, so it must never accuse anyone.
         if not self._detector.paper:
-            alert_id = stable_id(update.subject.name, update.revision, *distinguishing)
-            self._output.alerts.append(Alert(alert_id, update))
+            self._output.alerts.append(Alert(_alert_id(update, *distinguishing), update))
+
+    def _queue(self, update: Update, head: Content, offsets: tuple[int, int], *distinguishing: object) -> None:
+        """Keeps a post for a second look, unless a later revision or record of it is waiting already."""
+        if self._states.doubts.get(update.subject.name):
+            return
+        doubt = Doubt(
+            time=self._states.clock.now,
+            first_offset=offsets[0],
+            offset=offsets[1],
+            head=head,
+            result=update.result,
+            update_id=update.update_id,
+            update_seq=update.update_seq,
+            revision=update.revision,
+            missing_pieces=update.missing_pieces,
+            incomplete=update.incomplete,
+            passed={field: None if value is None else bytes(value) for field, value in (update.passed or {}).items()},
+            alert_id=_alert_id(update, *distinguishing),
+        )
+        self._states.doubts.put(update.subject.name, doubt)
 
     def _text_of(self, name: str) -> TextChange:
         if name not in self._output.texts:
@@ -176,15 +211,12 @@ class Streams:
         self._states.put_stream(name, state)
 
 
+def _alert_id(update: Update, *distinguishing: object) -> str:
+    return stable_id(update.subject.name, update.revision, *distinguishing)
+
+
 def _first_given(known: Passed, new: Passed) -> Passed:
     """Each passed field keeps the first value that any piece gave it."""
     if not known or len(known) != len(new):
         return new
     return tuple(old or value for old, value in zip(known, new, strict=True))
-
-
-def _joined(head: Content, more: Content) -> Content:
-    """Both are text or both are tokens, apart from an empty head."""
-    if isinstance(head, list) and isinstance(more, list):
-        return head + more
-    return head + more if isinstance(head, str) and isinstance(more, str) else more

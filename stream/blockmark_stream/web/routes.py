@@ -94,7 +94,8 @@ class Routes:
     async def _check(self, request: web.Request) -> web.Response:
         self._require_key()
         body, detector = await _body(request), self._backend.step.detector
-        return json_response(await aside_unless(len(body) <= QUICK_BYTES, _score_by_block, detector, body))
+        quick = len(body) <= QUICK_BYTES and detector.looks == 1
+        return json_response(await aside_unless(quick, _score_by_block, detector, body))
 
     async def _get_stream(self, request: web.Request) -> web.Response:
         found = await self._backend.latest(Subject("post", request.match_info["id"]))
@@ -186,6 +187,8 @@ def _score_by_block(detector: Detector, body: bytes) -> dict[str, object]:
         results = detector.advance(detector.open(), detector.check(event.content), final=True)
     except InputError as error:
         raise RefusalError(400, error.code, error.message) from None
+    if detector.in_doubt(results[-1]):
+        results.append(detector.look_again(event.content, results[-1]))
     history = [Point(result.tokens, result.p_value) for result in results]
     return {**msgspec.structs.asdict(results[-1]), "history": history}
 

@@ -13,6 +13,7 @@ from blockmark_stream.alerts.retention import Retention
 from blockmark_stream.broker.connection import Broker
 from blockmark_stream.records.fields import Fields
 from blockmark_stream.runners.live import LiveStep
+from blockmark_stream.runners.second_look import NextDoubt, work_off_doubts
 from blockmark_stream.runners.sqlite import SqliteRunner
 from blockmark_stream.web.access import Access
 from blockmark_stream.web.backend import Backend
@@ -35,7 +36,7 @@ class Service:
 
     async def run_alone(self, state: Path, stop: asyncio.Event) -> None:
         runner = SqliteRunner(self.step, self.fields, Database(state / "state.sqlite"), self.retention)
-        await self._run(stop.wait(), runner, runner.problem)
+        await self._run(stop.wait(), runner, runner.problem, runner.next_doubt)
 
     async def run_on_kafka(
         self, broker: Broker, group: str, topics: list[str], stop: asyncio.Event, *, from_latest: bool
@@ -46,14 +47,22 @@ class Service:
         processor = Processor(broker, group, topics, self.step, self.fields, from_latest=from_latest)
         # Following the whole group's updates is work, so only a processor that is asked for the routes does it.
         follower = None if self.port is None else Follower(self.step, self.fields, self.retention, broker, processor)
-        await self._run(processor.run(stop), follower, (follower or processor).problem)
+        await self._run(processor.run(stop), follower, (follower or processor).problem, processor.next_doubt)
 
     async def _run(
-        self, main: Coroutine[Any, Any, Any], backend: Backend | None, problem: Callable[[], str | None]
+        self,
+        main: Coroutine[Any, Any, Any],
+        backend: Backend | None,
+        problem: Callable[[], str | None],
+        next_doubt: NextDoubt,
     ) -> None:
         self.step.metrics.ready.set_function(lambda: problem() is None)
         async with contextlib.AsyncExitStack() as stack:
             work = [asyncio.create_task(main)]
+            if self.step.detector.looks > 1:
+                sys.setswitchinterval(_SWITCH_SECONDS)
+                work.append(asyncio.create_task(work_off_doubts(self.step, next_doubt)))
+                stack.callback(work[-1].cancel)
             if backend and self.port is not None:
                 sys.setswitchinterval(_SWITCH_SECONDS)
                 stack.push_async_callback(backend.close)

@@ -11,6 +11,7 @@ from blockmark.errors import ConfigError
 from blockmark.schemes.base import Marker, Question, Scorer
 from blockmark.schemes.bias import MAX_DELTA, check_delta, describe_bias, typical_error
 from blockmark.schemes.block.schedule import MAX_POSITIONS, BlockMarker, BlockSchedule
+from blockmark.text.reader import Form
 from blockmark.text.tokenizer import Tokenizer
 
 DEFAULT_DELTA = 3.0
@@ -43,6 +44,10 @@ class Block(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag="block"
         return "block"
 
     @property
+    def form(self) -> Form:
+        return "sent"
+
+    @property
     def payload_count(self) -> int:
         return 1 << self.code.message_bits
 
@@ -52,7 +57,10 @@ class Block(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag="block"
 
     @property
     def advice(self) -> str:
-        return "To watch short or edited posts, use --scheme weave."
+        return (
+            "Real texts need 64 to 100 tokens or more. It changes the text's quality, and lets one user forge "
+            "another's id. Unless you decode greedily, use --scheme weave."
+        )
 
     @property
     def warning(self) -> str | None:

@@ -8,12 +8,12 @@ import numpy as np
 from blockmark import bounds
 from blockmark.errors import ConfigError
 from blockmark.id_list import IdList
-from blockmark.schemes.base import BLOCK_MAP_LENGTH, NO_TOKEN, Reading, Window, add_span
+from blockmark.schemes.base import BLOCK_MAP_LENGTH, NO_TOKEN, Reading, Window, WindowScorer, add_span
 from blockmark.schemes.block.schedule import BlockSchedule
 from blockmark.schemes.paper_rule import PaperRule
 
 
-class PaperScorer:
+class PaperScorer(WindowScorer):
     def __init__(self, schedule: BlockSchedule, rule: PaperRule, issued: IdList | None) -> None:
         if issued is None or len(issued) != 1:
             raise ConfigError("the paper's rule needs to know the payload; give exactly one with --payload")
@@ -24,7 +24,7 @@ class PaperScorer:
         self._rotations = (np.arange(length) + np.arange(-shifts, shifts + 1)[:, None]) % length
         self._chance = bounds.designated_chance(length, schedule.radius, schedule.alphabet, shifts)
 
-    def read_whole(self, windows: Sequence[Window]) -> list[Reading]:
+    def read_windows(self, windows: Sequence[Window]) -> list[Reading]:
         return [self.read(b"", window, final=True)[0][-1] for window in windows]
 
     def read(self, state: bytes, window: Window, *, final: bool) -> tuple[list[Reading], bytes, int]:

@@ -10,6 +10,7 @@ from blockmark.errors import ConfigError
 from blockmark.schemes.base import Marker, Question, Scorer
 from blockmark.schemes.bias import MAX_DELTA, check_delta, describe_bias, typical_error
 from blockmark.schemes.codebook.words import WORD_BITS, CodebookMarker, Words, threshold_distance
+from blockmark.text.reader import Form
 from blockmark.text.tokenizer import Tokenizer
 
 DEFAULT_DELTA = 6.0
@@ -31,6 +32,10 @@ class Codebook(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag="cod
     @property
     def name(self) -> str:
         return "codebook"
+
+    @property
+    def form(self) -> Form:
+        return "sent"
 
     @property
     def payload_count(self) -> int:

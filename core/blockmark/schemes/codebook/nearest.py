@@ -6,7 +6,16 @@ from collections.abc import Sequence
 import msgspec
 import numpy as np
 
-from blockmark.schemes.base import BLOCK_MAP_LENGTH, NO_TOKEN, PAYLOAD_CERTAINTY, Question, Reading, Window, add_span
+from blockmark.schemes.base import (
+    BLOCK_MAP_LENGTH,
+    NO_TOKEN,
+    PAYLOAD_CERTAINTY,
+    Question,
+    Reading,
+    Window,
+    WindowScorer,
+    add_span,
+)
 from blockmark.schemes.codebook.search import nearest
 from blockmark.schemes.codebook.words import WORD_BITS, Words, chances_within
 from blockmark.schemes.lattice import Symbols
@@ -37,7 +46,7 @@ def _decode(state: bytes) -> _State:
         return _State(Reading(tokens=blocks * BLOCK, blocks=blocks), looked=blocks * BLOCK >= WORD_BITS)
 
 
-class NearestScorer:
+class NearestScorer(WindowScorer):
     block_length = BLOCK
 
     def __init__(self, words: Words, tokenizer: Tokenizer, question: Question) -> None:
@@ -56,7 +65,7 @@ class NearestScorer:
             tokens = self._reader.read_whole([tokenizer.reference.decode(tokens.tolist())])[0][:WORD_BITS]
         return self._words.bits(tokens)
 
-    def read_whole(self, windows: Sequence[Window]) -> list[Reading]:
+    def read_windows(self, windows: Sequence[Window]) -> list[Reading]:
         states = [_State() for _ in windows]
         self._look(states, windows)
         return [self._follow(state, window, final=True)[-1] for state, window in zip(states, windows, strict=True)]

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 
 import msgspec
 
-from blockmark.schemes.base import BLIND_SHARE, Question, Reading, Window
+from blockmark.schemes.base import BLIND_SHARE, Question, Reading, Window, WindowScorer
 from blockmark.schemes.lattice import Finder, Schedule
 from blockmark.schemes.lattice.scorer import STATE_FORMAT, LatticeScorer, State
 from blockmark.schemes.lattice.search import found_payloads, list_half
 
 
-class HalvesScorer:
+class HalvesScorer(WindowScorer):
     def __init__(self, schedule: Schedule, question: Question, finder: Finder) -> None:
         count, self.block_length = schedule.payload_count, schedule.block_length
         self._blind = LatticeScorer(schedule, question.threshold, found_payloads(count, finder))
@@ -24,9 +24,9 @@ class HalvesScorer:
             self._listed = LatticeScorer(schedule, threshold_alone, list_half(count, question.issued, finder))
             self.shortest = min(self.shortest, self._listed.shortest)
 
-    def read_whole(self, windows: Sequence[Window]) -> list[Reading]:
-        listed = self._listed.read_whole(windows) if self._listed else [Reading()] * len(windows)
-        return [_join(*halves) for halves in zip(self._blind.read_whole(windows), listed, strict=True)]
+    def read_windows(self, windows: Sequence[Window]) -> list[Reading]:
+        listed = self._listed.read_windows(windows) if self._listed else [Reading()] * len(windows)
+        return [_join(*halves) for halves in zip(self._blind.read_windows(windows), listed, strict=True)]
 
     def read(self, state: bytes, window: Window, *, final: bool) -> tuple[list[Reading], bytes, int]:
         known = msgspec.msgpack.decode(state, type=State) if state else State(format=STATE_FORMAT)

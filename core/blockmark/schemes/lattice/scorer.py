@@ -25,6 +25,7 @@ from blockmark.schemes.base import (
     Reading,
     Span,
     Window,
+    WindowScorer,
     add_span,
 )
 from blockmark.schemes.lattice import Schedule, Symbols
@@ -121,7 +122,7 @@ class _Look(NamedTuple):
     totals: Vector
 
 
-class LatticeScorer:
+class LatticeScorer(WindowScorer):
     def __init__(self, schedule: Schedule, threshold: float, search: Search) -> None:
         self.block_length = schedule.block_length
         self._schedule, self._search, self._finder = schedule, search, search.finder
@@ -158,7 +159,7 @@ class LatticeScorer:
             )
         return bisect.bisect_left(range(schedule.length + 1), self._threshold, lo=1, key=evidence)
 
-    def read_whole(self, windows: Sequence[Window]) -> list[Reading]:
+    def read_windows(self, windows: Sequence[Window]) -> list[Reading]:
         return [self.advance(State(), window, final=True, each_block=False)[0] for window in windows]
 
     def read(self, state: bytes, window: Window, *, final: bool) -> tuple[list[Reading], bytes, int]:

@@ -1,60 +1,121 @@
 """How much the detector stakes on each token.
 
-A marked token's keyed number u has the density (1 / p) u ** (1 / p - 1), where p was its chance. The detector has
-no model, and guesses at p from the text. Any guess keeps alpha. These were fitted for the weakest texts.
+A marked token's keyed number u has the density (1 / p) u ** (1 / p - 1), where p was its chance. The detector does
+not know p, so it bets on a mixture of powers of u, whose weights it guesses from the text. Any guess keeps alpha.
+So bets are no part of the format, and `benchmarks.fitting` may write fit.json anew.
 """
 
 import functools
+from importlib import resources
+from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from blockmark.text.tokenizer import Tokenizer
+from blockmark.text.plain import BLANK, PlainVocabulary
 
-# Whether the text has had this token after the same one before, or after the same two.
-NEW, PAIR_SEEN, TRIPLE_SEEN = range(3)
-_NOVELTY = (0.0, -1.17, -2.43)
-# For each kind of token: the log-odds of u ** 4 and u ** 64 against 1, and what it adds to those of the next token.
-_KINDS = np.array(
-    [
-        (-1.51, -3.59, 0.06),  # white space
-        (-0.85, -3.09, 0.42),  # a full stop or comma
-        (-1.02, -2.10, 0.21),  # other punctuation
-        (-0.58, -1.08, -0.05),  # a capital that follows no space
-        (-1.29, -1.67, -0.20),  # the rest of a word
-        (-0.66, -2.46, 0.40),  # one of the 24 commonest starts of a word,
-        (-0.51, -1.53, 0.21),  # of the 200 commonest,
-        (-0.80, -1.38, -0.41),  # of the 2,500 commonest,
-        (-1.00, -1.32, -0.51),  # or a rarer one
-    ]
-)
-_COMMONEST = (24, 200, 2500)
-# How byte-level and SentencePiece vocabularies spell a space, and a line end.
-_SPACES, _LINE_END = ["\u0120", "\u2581"], "\u010a"
+POWERS = (0, 1, 4, 16, 64)
+# Format 2 has this many bets, from the most predictable token to the freest.
+LEVELS = 96
+_RAISED = ((np.arange(256) + 0.5) / 256)[:, None] ** POWERS
 
 
-def _weights() -> NDArray[np.float32]:
-    odds = np.exp(_KINDS[:, None, None, :2] + _KINDS[:, None, None, 2] + np.array(_NOVELTY)[:, None])
-    shares = np.concatenate([np.ones_like(odds[..., :1]), odds], axis=3) / (1 + odds.sum(axis=3, keepdims=True))
-    means = (((np.arange(256) + 0.5) / 256)[:, None] ** (0, 4, 64)).mean(axis=0)
-    # Scaled so that the mean over the 256 bytes stays below 1 despite rounding.
-    return np.asarray(0.99999 * shares / means, np.float32).reshape(-1, 3)
+class Bets:
+    """Some bets, each a density of a token's keyed byte with a mean of at most 1."""
+
+    def __init__(self, shares: NDArray[Any]) -> None:
+        """`shares` has, for each bet, the probability of each of the POWERS."""
+        self.shares = shares
+        # Scaled so that the mean over the 256 bytes stays below 1 despite rounding.
+        self.densities = np.asarray((0.99999 * shares / _RAISED.mean(axis=0)) @ _RAISED.T, np.float32)
+        """(bets, 256)"""
 
 
-KINDS = len(_KINDS)
-WEIGHTS = _weights()
-"""Of 1, u ** 4 and u ** 64. A token's *bet* is its row: (kind * KINDS + the previous token's kind) * 3 + novelty."""
+class Fit(msgspec.Struct, frozen=True):
+    """A token's bet is the sum of its own stake, what the token before adds, and those of `Lexicon`."""
+
+    kinds: list[tuple[int, int]]
+    """For each of `kinds_of`: the token's own stake, and what it adds to the next one's."""
+    words: dict[str, tuple[int, int]]
+    """What the commonest English pieces add to those two."""
+    novelty: tuple[int, int, int]
+    known: int
+    early: int
+    opening_odds: tuple[list[float], list[float]]
+    """The log-odds of the POWERS at bet 0, and what each further level adds."""
+    run_odds: tuple[list[float], list[float]]
+    adviser: list[list[list[float]]]
+    """A small network from `advice_features` to those log-odds. A layer's last row is its bias."""
 
 
-@functools.lru_cache(maxsize=16)
-def token_kinds(tokenizer: Tokenizer) -> NDArray[np.uint8]:
-    """A vocabulary lists its pieces from common to rare."""
-    starts = np.array(tokenizer.pieces, "<U2").view("<U1").reshape(-1, 2)
-    spaced = np.isin(starts[:, 0], _SPACES)
-    lead = starts[np.arange(len(starts)), spaced.astype(np.intp)]
-    blank, letter = np.isin(lead, [*_SPACES, _LINE_END, ""]), np.char.isalnum(lead)
-    word = spaced & letter & ~blank
-    cases = [word, blank, np.isin(lead, [".", ","]), ~letter, np.char.isupper(lead)]
-    kinds = np.select(cases, [5 + np.searchsorted(_COMMONEST, word.cumsum()), 0, 1, 2, 3], 4)
-    # The last entry stands for added tokens, and for the start of a text.
-    return np.append(kinds, 0).astype(np.uint8)
+@functools.cache
+def fit() -> Fit:
+    return msgspec.json.decode(resources.files(__package__).joinpath("fit.json").read_bytes(), type=Fit)
+
+
+@functools.cache
+def fitted_bets() -> tuple[Bets, Bets]:
+    """Returns those for an opening, and those for a run."""
+    levels = np.column_stack([np.ones(LEVELS), np.arange(LEVELS)])
+    return Bets(softmax(levels @ fit().opening_odds)), Bets(softmax(levels @ fit().run_odds))
+
+
+def softmax(odds: NDArray[Any]) -> NDArray[np.float64]:
+    powers = np.exp(odds - odds.max(axis=1, keepdims=True))
+    return np.asarray(powers / powers.sum(axis=1, keepdims=True), np.float64)
+
+
+# A vocabulary lists its tokens from common to rare. These are ranks among its pieces.
+_RANKS = (300, 700, 1500, 3500, 8000, 16_000)
+# The start of a text, punctuation, a digit, another script, a short and a long rest of a word, and a short word.
+START, _MARK, _DIGIT, _OTHER_SCRIPT, _SHORT_REST, _LONG_REST, _SHORT_WORD, _WORD = range(8)
+KINDS = _WORD + len(_RANKS) + 1
+
+
+def kinds_of(vocabulary: PlainVocabulary) -> NDArray[np.intp]:
+    """Returns each token's kind. A longer word's depends on how common it is."""
+    first = np.array([form.lstrip() for form in vocabulary.forms], "S1")
+    is_piece = vocabulary.pieces == np.arange(len(first))
+    rank = is_piece.cumsum().take(vocabulary.pieces, mode="clip")
+    rest, lengths = ~vocabulary.starts_word, vocabulary.lengths
+    cases = {
+        START: vocabulary.pieces == BLANK,
+        _OTHER_SCRIPT: first >= b"\x80",
+        _DIGIT: np.char.isdigit(first),
+        _MARK: ~np.char.isalpha(first),
+        _SHORT_REST: rest & (lengths <= 3),
+        _LONG_REST: rest,
+        _SHORT_WORD: lengths <= 2,
+    }
+    return np.select(list(cases.values()), list(cases), _WORD + np.searchsorted(_RANKS, rank))
+
+
+def word_numbers(vocabulary: PlainVocabulary, words: list[str]) -> NDArray[np.intp]:
+    """Returns each token's place among the words, or -1. The rest of a word is none of them."""
+    places = {word.encode(): place for place, word in enumerate(words)}
+    numbers = np.array([places.get(form.strip(), -1) for form in vocabulary.forms])
+    return np.where(np.isin(kinds_of(vocabulary), (_SHORT_REST, _LONG_REST)), -1, numbers)
+
+
+def stakes_of(vocabulary: PlainVocabulary, fitted: Fit) -> NDArray[np.int64]:
+    """Returns each token's two stakes, and then those of the start of a text."""
+    by_kind, by_word = np.array(fitted.kinds), np.array([*fitted.words.values(), (0, 0)])
+    stakes = by_kind[kinds_of(vocabulary)] + by_word[word_numbers(vocabulary, list(fitted.words))]
+    return np.vstack([stakes, by_kind[START]])
+
+
+def advice_features(advice: NDArray[np.float32], shares: NDArray[Any]) -> NDArray[np.float64]:
+    """Returns what the adviser knows of each token: a language model's forecast, and the first look's bet."""
+    known = np.asarray(~np.isnan(advice).any(axis=1))
+    own, entropy, top = np.where(known[:, None], advice, 0).T.astype(np.float64)
+    # A floor keeps an absurd forecast, such as that of a token which the model has ruled out, within bounds.
+    surprise = np.clip(-own, 0, 12)
+    forecast = [np.log(0.05 + surprise), surprise / 4, np.log(0.05 + entropy), entropy / 2, top, known]
+    return np.column_stack([*forecast, np.log(shares[:, -2:].sum(axis=1)) + 2])
+
+
+def advised_bets(advice: NDArray[np.float32], shares: NDArray[Any]) -> Bets:
+    """Returns one bet for each token. `shares` are those of its bet without advice."""
+    hidden, last = map(np.array, fit().adviser)
+    return Bets(softmax(np.tanh(advice_features(advice, shares) @ hidden[:-1] + hidden[-1]) @ last[:-1] + last[-1]))

@@ -1,84 +1,160 @@
 """Works out each token's context, whether it is scored, and with which bet."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from blockmark.compiled import kernel
+from blockmark.compiled import inline, kernel, tight_loop
 from blockmark.schemes.base import NO_TOKEN
-from blockmark.schemes.weave.bets import KINDS, NEW, PAIR_SEEN, TRIPLE_SEEN
-from blockmark.schemes.weave.pattern import MEMORY, SYMBOL_PART
+from blockmark.text.plain import BLANK
 
 BLOCK = 31
 # A run has at most this many blocks, and no keyed number is used twice within that distance.
 REACH = 16
-# Whether and how a token is scored depends on this many before it.
-HISTORY = REACH * BLOCK + MEMORY + 2
+# A token's numbers depend on its context, and on how many of this many earlier tokens had the same one.
+MEMORY = 248
+# After this many tokens in a row that add nothing to the context, it starts afresh. So it has a longest history.
+LONGEST_IDLE = 8
+# Whether the text has had the context that a token leads to, or that same token after the same context.
+NEW, OUTCOME_SEEN, STEP_SEEN = range(3)
+# An opening leaves more to chance in this many first tokens, which gives texts of one prompt their variety.
+EARLY_TOKENS = 5
+# Pieces that share one of this many slots pass for each other in a bet.
+_PIECE_SLOTS = 1024
+
+ENTRY = np.dtype([("tail", "u8"), ("piece", "u4"), ("stake", "i2"), ("next_stake", "i1"), ("shift", "u1")])
+"""What a token does. It moves the context down by `shift` bits, and puts `tail` on top. It has the numbers of `piece`.
+Its bet is its `stake`, plus the `next_stake` of the token before, plus those of the lexicon."""
+
+_NO_CONTEXT = np.uint64(0xFFFF_FFFF_FFFF_FFFF)
+
+
+class Lexicon(NamedTuple):
+    """How one format reads one tokenizer's tokens."""
+
+    entries: NDArray[Any]
+    """An ENTRY for each token. The last stands for all later tokens, and for the start of a text."""
+    context_mask: np.uint64
+    novelty_stakes: tuple[int, int, int]
+    known_stake: int
+    """What a bet gains if the text seems to have had its piece."""
+    early_stake: int
+    """What it gains among a text's first EARLY_TOKENS."""
+    last_bet: int
+    context_tokens: int
+    """The most tokens that a context depends on."""
+
+
+def history_of(lexicon: Lexicon) -> int:
+    """Whether and how a token is scored depends on this many before it."""
+    return REACH * BLOCK + MEMORY + lexicon.context_tokens
+
+
+@inline
+def _entry_of(entries: Any, token: int) -> Any:
+    return entries[np.uint64(min(token, len(entries) - 1))]
+
+
+@inline
+def _following(context: Any, idle: int, entry: Any, mask: Any) -> Any:
+    """Returns the context after a token, and the tokens in a row that have added nothing to it."""
+    if entry.shift:
+        # In two steps, since a shift by 64 is undefined.
+        return ((context >> np.uint64(entry.shift - 1) >> np.uint64(1)) | entry.tail) & mask, 0
+    return (context if idle + 1 < LONGEST_IDLE else _NO_CONTEXT & mask), idle + 1
 
 
 @kernel
-def _link_pairs(padded: Any) -> Any:
-    """For each two neighbouring tokens, the last place that had the same two, or -1."""
-    size = 64
-    while size < 4 * len(padded):
-        size *= 2
-    latest, earlier = np.full(size, -1, np.int32), np.empty(len(padded) - 1, np.int32)
-    pairs = np.empty(len(earlier), np.uint64)
-    for index in range(len(earlier)):
-        before, last = padded[index], padded[index + 1]
-        pair = pairs[index] = np.uint64(before if last != NO_TOKEN else last) << np.uint64(32) | np.uint64(last)
-        slot = np.int64(pair * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(40)) & size - 1
-        while latest[slot] >= 0 and pairs[np.uint32(latest[slot])] != pair:
-            slot = slot + 1 & size - 1
-        earlier[index], latest[slot] = latest[slot], index
-    return earlier
+def next_context(tokens: Any, entries: Any, mask: Any) -> Any:
+    """Returns the context of the token that follows these, and its count."""
+    contexts, context, idle = np.empty(len(tokens), np.uint64), _NO_CONTEXT & mask, 0
+    for index, token in enumerate(tokens):
+        contexts[index] = context
+        context, idle = _following(context, idle, _entry_of(entries, token), mask)
+    count = 0
+    for index in range(max(len(tokens) - MEMORY, 0), len(tokens)):
+        count += contexts[index] == context and _entry_of(entries, tokens[index]).piece != BLANK
+    return context, count
 
 
 @kernel
-def cipher_inputs(tokens: Any, bounds: Any, kinds: Any, first: int, start: int) -> Any:
-    """For the scored tokens of some texts: the AES inputs (n, 5, 4), places (n,), bets (n,), and the texts' bounds.
+def scored_tokens(tokens: Any, bounds: Any, lexicon: Any, first: int, start: int) -> Any:
+    """Returns the scored tokens of some texts: their AES inputs, places, bets and `starts_post`, and the texts' bounds.
 
-    Each text begins at place `first`, which is 0 or at least HISTORY before `start`, where scoring begins.
-    NO_TOKEN parts two pooled posts.
+    An input is the context, and then the piece with 256 times the context's count above it. Each text begins at place
+    `first`, which is 0 or at least the lexicon's history before `start`, where scoring begins. NO_TOKEN parts posts.
     """
-    inputs = np.empty((len(tokens), SYMBOL_PART + 1, 4), np.uint32)
-    places, bets, counts = np.empty(len(tokens), np.int64), np.empty(len(tokens), np.uint8), np.zeros_like(bounds)
+    room = len(tokens)
+    inputs, places = np.empty((room, 2), np.uint64), np.empty(room, np.int64)
+    bets, starts_post, counts = np.empty(room, np.uint16), np.empty(room, np.bool_), np.zeros_like(bounds)
+    contexts, links = np.empty(room, np.uint64), np.empty((3, room), np.int64)
     for text in range(len(bounds) - 1):
         at, own = counts[text], tokens[bounds[text] : bounds[text + 1]]
-        counts[text + 1] = at + _fill(own, kinds, first, start, inputs[at:], places[at:], bets[at:])
-    return inputs[: counts[-1]], places[: counts[-1]], bets[: counts[-1]], counts
+        size = 64
+        while size < 4 * len(own):
+            size *= 2
+        tables = np.full(size, -1, np.int32), np.full(_PIECE_SLOTS, -1, np.int32)
+        scored = inputs[at:], places[at:], bets[at:], starts_post[at:]
+        counts[text + 1] = at + _fill(own, lexicon, first, start, tables, contexts, links, scored)
+    used = counts[-1]
+    return inputs[:used], places[:used], bets[:used], starts_post[:used], counts
 
 
-@kernel
-def _fill(tokens: Any, kinds: Any, first: int, start: int, inputs: Any, places: Any, bets: Any) -> int:
-    padded = np.full(len(tokens) + 2, NO_TOKEN, np.uint32)
+@inline
+def _slot_of(context: Any, latest: Any, contexts: Any) -> Any:
+    """Returns the place in the hash table `latest` for the last token that had this context."""
+    last = np.uint64(len(latest) - 1)
+    slot = ((context ^ (context >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(40)) & last
+    while latest[slot] >= 0 and contexts[np.uint32(latest[slot])] != context:
+        slot = (slot + np.uint64(1)) & last
+    return slot
+
+
+@tight_loop
+def _fill(
+    tokens: Any, lexicon: Any, first: int, start: int, tables: Any, contexts: Any, links: Any, scored: Any
+) -> int:
+    """Writes one text's scored tokens, and returns their number. `tables` find the last of a context or piece."""
+    (latest, last_met), (inputs, places, bets, starts) = tables, scored
+    entries, mask, novelty_stakes, known_stake, early_stake, last_bet, _ = lexicon
+    # For each token: the last one before it that had the same context, the count of those, and its piece.
+    earlier, repeats, pieces = links[0], links[1], links[2]
+    context, idle, stake, post, post_is_new, count = _NO_CONTEXT & mask, 0, entries[-1].next_stake, 0, False, 0
+    slot = _slot_of(context, latest, contexts)
     for index in range(len(tokens)):
-        padded[index + 2] = tokens[index]
-    earlier, repeats, words = _link_pairs(padded), np.zeros(len(tokens), np.int32), inputs.ravel()
-    count = post = 0
-    for index in range(len(tokens)):
-        token, last = tokens[index], padded[index + 1]
-        if token == NO_TOKEN:
-            post = index + 1
+        entry = _entry_of(entries, tokens[index])
+        piece = NO_TOKEN if tokens[index] == NO_TOKEN else entry.piece
+        if piece == BLANK:
+            context, idle = _following(context, idle, entry, mask)
+            slot = _slot_of(context, latest, contexts)
+            continue
+        earlier[index], contexts[index], pieces[index], latest[slot] = latest[slot], context, piece, index
+        if piece == NO_TOKEN:
+            context, idle, stake, post, post_is_new = _NO_CONTEXT & mask, 0, entries[-1].next_stake, index + 1, True
+            slot, repeats[index] = _slot_of(context, latest, contexts), 0
             continue
         seen, repeat = earlier[index], 0
         while seen >= max(index - MEMORY, post):
             repeat, seen = repeat + 1, earlier[seen]
+        context, idle = _following(context, idle, entry, mask)
+        slot = _slot_of(context, latest, contexts)
         reach, seen, repeats[index] = max(index - REACH * BLOCK, 0), earlier[index], repeat
-        novelty, used = PAIR_SEEN if earlier[index + 1] > reach else NEW, False
+        novelty, used = OUTCOME_SEEN if latest[slot] > reach else NEW, False
         while seen >= reach and not used:
-            same = tokens[seen] == token
-            novelty = TRIPLE_SEEN if same else novelty
-            # One text marks a context once. Two posts may both mark it, but the same token counts once.
+            same = pieces[seen] == piece
+            novelty = STEP_SEEN if same else novelty
+            # One text marks a context once. Two posts may both mark it, but the same piece counts once.
             used, seen = repeats[seen] == repeat and (same or seen >= post), earlier[seen]
-        if first + index >= start and not used:
-            before = padded[index] if last != NO_TOKEN else last
-            for part in range(SYMBOL_PART + 1):
-                at = np.uint64(4 * (SYMBOL_PART + 1) * count + 4 * part)
-                words[at], words[at + np.uint64(1)] = before, last
-                words[at + np.uint64(2)] = token if part < SYMBOL_PART else NO_TOKEN
-                words[at + np.uint64(3)] = 256 * repeat + part
-            kind, last_kind = kinds[min(token, len(kinds) - 1)], kinds[min(last, len(kinds) - 1)]
-            places[count], bets[count] = first + index, (kind * KINDS + last_kind) * 3 + novelty
-            count += 1
+        if not used:
+            if first + index >= start:
+                at = np.uint64(count)
+                inputs[at, 0], inputs[at, 1] = contexts[index], np.uint64(piece) | np.uint64(256 * repeat << 32)
+                known, early = last_met[piece % _PIECE_SLOTS] >= reach, index < post + EARLY_TOKENS
+                bet = entry.stake + stake + novelty_stakes[novelty] + known * known_stake + early * early_stake
+                bets[at] = min(max(bet, 0), last_bet)
+                places[at], starts[at] = first + index, post_is_new
+                count += 1
+            post_is_new = False
+        stake, last_met[piece % _PIECE_SLOTS] = entry.next_stake, index
     return count

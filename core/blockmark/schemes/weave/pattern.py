@@ -1,99 +1,193 @@
-"""Which symbol each token carries, and which tokens each value prefers. This is the format of marked text."""
+"""Which symbol each token carries, and its keyed number for each value. This is the format of marked text."""
 
+import abc
 import functools
-from collections.abc import Sequence
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from blockmark.prf import BlockCipher, Permutation
-from blockmark.schemes.base import NO_TOKEN, Context
+from blockmark.compiled import kernel
+from blockmark.prf import BlockCipher, keyed_bytes
+from blockmark.schemes.base import NO_TOKEN
+from blockmark.schemes.weave import bets_1, lexicons
+from blockmark.schemes.weave.bets import Bets, advised_bets, fitted_bets
+from blockmark.schemes.weave.code import MAX_SYMBOL_BITS, Code
+from blockmark.schemes.weave.contexts import Lexicon, scored_tokens
+from blockmark.schemes.weave.terms import LEAD_SHARE, OPENING_SHARE, RUN_SHARE, Keyed, Terms
+from blockmark.text.tokenizer import Tokenizer, Tokens
 
-MAX_PAYLOAD_BITS = 48
-SYMBOL_BITS = 6
-VALUES = 1 << SYMBOL_BITS
-# A token's context is the two tokens before it, and how many of this many earlier tokens had the same two.
-MEMORY = 248
-# An AES input is four little-endian words: those two tokens, the token, and 256 times that count plus a part.
-# Parts 0 to 3 give one byte for each of a symbol's values. This part, with NO_TOKEN, picks the symbol.
-SYMBOL_PART = 4
-# The mark chooses among this many fresh draws from the model, so that one prompt does not give one text.
-DRAWS = 512
-# This many payloads stay in the processor's cache through all rounds of the shuffle.
-_SHUFFLED_AT_ONCE = 1 << 12
+# Format 1 has one AES block for every 16 of a symbol's 64 values, and one more that picks the symbol.
+_PARTS = 5
+# Format 2 takes a token's numbers from a row of one keyed table, which has every byte equally often.
+_TABLE_LENGTH = 1 << 14
+# The densities of that whole table are worked out once, for one in this many of a run's bets.
+_LEVELS_A_TABLE = 8
 
 
-class Pattern:
-    """A payload is shuffled and split evenly into symbols. One more symbol is the XOR of the others.
+class Numbers(NamedTuple):
+    """The keyed numbers of some tokens, each a uniform byte."""
 
-    So two ids differ in at least two symbols, and one symbol with few or weak tokens does not lose the id.
-    """
+    symbols: NDArray[np.uint8]
+    """The symbol that each token carries."""
+    rows: NDArray[np.int64]
+    table: NDArray[np.uint8]
+    """A token's number for value x is `table[row + x]`."""
+    opening: NDArray[np.uint8]
+    """Its number for the opening, which is the same under every id."""
 
-    def __init__(self, secret: bytes, payload_bits: int) -> None:
-        count = max(-(-payload_bits // SYMBOL_BITS), 1)
-        self._widths = np.array([(payload_bits + symbol) // count for symbol in range(count)])
-        self.sizes = 1 << np.append(self._widths, self._widths.max())
+
+class Pattern(abc.ABC):
+    code: Code
+    lexicon: Lexicon
+    bets: Bets
+    opening_bets: Bets
+    """The same levels with higher stakes. Short texts need them, and seldom have edits."""
+    has_opening: bool
+    cautious_spans: bool
+    """Whether a span's start needs more support than being the likeliest one."""
+
+    @abc.abstractmethod
+    def numbers(self, inputs: NDArray[np.uint64]) -> Numbers:
+        """Takes the `inputs` of some scored tokens."""
+
+    def keyed(
+        self, tokens: Tokens, bounds: NDArray[np.int64], first: int = 0, start: int = 0
+    ) -> tuple[Keyed, NDArray[np.int64]]:
+        """Returns the scored tokens of some texts, and each text's bounds among them. See `scored_tokens`."""
+        # Numba would compile its kernels again for an array that cannot be written to.
+        writable = tokens if tokens.flags.writeable else tokens.copy()
+        inputs, places, bets, starts_post, own_bounds = scored_tokens(writable, bounds, self.lexicon, first, start)
+        numbers = self.numbers(inputs)
+        return Keyed(
+            places, bets, starts_post, numbers.symbols, *self._ratios(numbers, bets), numbers.opening
+        ), own_bounds
+
+    def advised(self, tokens: Tokens, advice: NDArray[np.float32]) -> tuple[Keyed, Bets]:
+        """Returns the scored tokens of one text, each with a bet of its own, and those bets."""
+        inputs, places, usual, starts_post, _ = scored_tokens(
+            tokens.copy(), np.array([0, len(tokens)]), self.lexicon, 0, 0
+        )
+        numbers, own = self.numbers(inputs), np.arange(len(places), dtype=np.uint16)
+        bets = advised_bets(advice[places], self.opening_bets.shares[usual])
+        rows, ratios = _ratios_of(numbers.table, numbers.rows, own, bets.densities, self.code.sizes[-1])
+        return Keyed(places, own, starts_post, numbers.symbols, rows, ratios, numbers.opening), bets
+
+    def _ratios(self, numbers: Numbers, bets: NDArray[np.uint16]) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+        """Returns the `rows` and `ratios` of a Keyed."""
+        rows, ratios = _ratios_of(numbers.table, numbers.rows, bets, self.bets.densities, self.code.sizes[-1])
+        return rows, ratios
+
+    def terms(self, enough: float = math.inf) -> Terms:
+        """Returns those of a blind check."""
+        return Terms(
+            densities=self.bets.densities,
+            opening_densities=self.opening_bets.densities,
+            sizes=self.code.sizes,
+            checks=self.code.checks,
+            syndromes=self.code.syndromes,
+            solutions=self.code.solutions,
+            masks=self.code.masks,
+            listed=np.empty(0, np.int64),
+            blind_share=1.0,
+            list_share=0.0,
+            opening_share=OPENING_SHARE if self.has_opening else 0.0,
+            lead_share=LEAD_SHARE if self.has_opening else 0.0,
+            run_share=RUN_SHARE if self.has_opening else 1.0,
+            cautious_spans=self.cautious_spans,
+            enough=enough,
+        )
+
+
+class Pattern1(Pattern):
+    """A context is the two tokens before. The context alone picks the symbol."""
+
+    has_opening, cautious_spans = False, False
+
+    def __init__(self, secret: bytes, tokenizer: Tokenizer, payload_bits: int) -> None:
+        self.code = Code(secret, payload_bits, symbol_bits=6, checks=1)
+        self.lexicon, self.bets, self.opening_bets = lexicons.of_tokens(tokenizer), bets_1.BETS, bets_1.BETS
         self.cipher = BlockCipher(secret, "weave/pattern")
-        self._shifts = np.cumsum(self._widths) - self._widths
-        self._permutation = Permutation(secret, "weave/payload", payload_bits)
 
-    def symbols_of(self, payloads: Sequence[int]) -> NDArray[np.uint8]:
-        """Returns the symbols of each payload, with shape (payloads, symbols)."""
-        shuffled = np.array(self._permutation.forward(payloads), np.int64)
-        symbols = (shuffled[:, None] >> self._shifts) & (self.sizes[:-1] - 1)
-        return np.column_stack([symbols, np.bitwise_xor.reduce(symbols, axis=1)]).astype(np.uint8)
-
-    def packed_symbols(self, payloads: NDArray[Any]) -> NDArray[np.int64]:
-        """Returns, in order, each payload's symbols but the last, at SYMBOL_BITS each with the first one highest."""
-        packed = np.zeros(len(payloads), np.int64)
-        for at in range(0, len(payloads), _SHUFFLED_AT_ONCE):
-            some = slice(at, at + _SHUFFLED_AT_ONCE)
-            shuffled = self._permutation.forward_array(payloads[some].astype(np.uint64)).view(np.int64)
-            for shift, size in zip(self._shifts, self.sizes[:-1], strict=True):
-                packed[some] = (packed[some] << SYMBOL_BITS) | ((shuffled >> shift) & (size - 1))
-        packed.sort()
-        return packed
-
-    def payload_of(self, symbols: bytes) -> int:
-        """Returns the payload that has these symbols, which leave out the last."""
-        shuffled = (np.frombuffer(symbols, np.uint8).astype(np.int64) << self._shifts).sum()
-        return self._permutation.backward([int(shuffled)])[0]
+    def numbers(self, inputs: NDArray[np.uint64]) -> Numbers:
+        table = np.frombuffer(self.cipher.encrypt(_in_parts(inputs)), np.uint8)
+        symbols, rows = _unpack_1(table, len(self.code.sizes))
+        return Numbers(symbols, rows, table, np.empty(0, np.uint8))
 
 
-class WeaveMarker:
-    """The Gumbel-max rule: of tokens with weights w and uniform numbers u, take the largest log(u) / w."""
+class Pattern2(Pattern):
+    """A context is the last bytes of the plain reading. One AES block picks a token's row, symbol and opening."""
 
-    def __init__(self, pattern: Pattern) -> None:
-        self._pattern = pattern
-        self._symbols = functools.lru_cache(4096)(lambda payload: pattern.symbols_of([payload])[0].tolist())
+    cautious_spans = True
 
-    def context(self, text: Sequence[int]) -> Context:
-        recent = [NO_TOKEN, NO_TOKEN, *text[-MEMORY - 2 :]][-MEMORY - 2 :]
-        before, last = recent[-2:]
-        repeats, at = 0, 0
-        for _ in range(recent.count(last) - 1):
-            at = recent.index(last, at) + 1
-            repeats += at > 1 and recent[at - 2] == before
-        return before, last, repeats
+    def __init__(
+        self, secret: bytes, tokenizer: Tokenizer, payload_bits: int, salt_bits: int, *, opening: bool
+    ) -> None:
+        self.code = Code(secret, payload_bits, symbol_bits=MAX_SYMBOL_BITS, checks=2, salt_bits=salt_bits)
+        self.lexicon, (self.opening_bets, self.bets) = lexicons.of_pieces(tokenizer), fitted_bets()
+        self.has_opening = opening
+        self.cipher = BlockCipher(secret, "weave/2/pattern")
+        # Each place's own number fills the low bits, so that there are no ties and any sort will do.
+        ranks = keyed_bytes(secret, "weave/2/table", 8 * _TABLE_LENGTH).view("<u8") & ~np.uint64(_TABLE_LENGTH - 1)
+        shuffled = np.sort(ranks | np.arange(_TABLE_LENGTH, dtype=np.uint64)).astype(np.uint8)
+        self.table = np.append(shuffled, shuffled[: 1 << MAX_SYMBOL_BITS])
+        self.table.flags.writeable = False
 
-    def pick(
-        self,
-        payload: int,
-        context: Context,
-        tokens: NDArray[np.intp],
-        chances: NDArray[np.float64],
-        rng: np.random.Generator,
-    ) -> int:
-        symbols, cipher = self._symbols(payload), self._pattern.cipher
-        before, last, repeats = context
-        selector = cipher.encrypt(np.array([before, last, NO_TOKEN, 256 * repeats + SYMBOL_PART], "<u4"))
-        part, place = divmod(symbols[int.from_bytes(selector[:4], "little") % len(symbols)], 16)
-        counts = rng.multinomial(DRAWS, chances)
-        drawn = np.flatnonzero(counts)
-        inputs = np.empty((len(drawn), 4), "<u4")
-        inputs[:] = (before, last, 0, 256 * repeats + part)
-        inputs[:, 2] = tokens[drawn]
-        # The key gives a number's first byte. Fresh randomness below it makes it exactly uniform.
-        uniform = (np.frombuffer(cipher.encrypt(inputs), np.uint8)[place::16] + (1 - rng.random(len(drawn)))) / 256
-        return int(tokens[drawn[np.argmax(np.log(uniform) / counts[drawn])]])
+    def numbers(self, inputs: NDArray[np.uint64]) -> Numbers:
+        outputs = np.frombuffer(self.cipher.encrypt(inputs), np.uint8)
+        symbols, rows, opening = _unpack_2(outputs, len(self.code.sizes))
+        return Numbers(symbols, rows, self.table, opening)
+
+    @functools.cached_property
+    def _table_ratios(self) -> NDArray[np.float32]:
+        return self.bets.densities[_LEVELS_A_TABLE // 2 :: _LEVELS_A_TABLE].take(self.table, axis=1).ravel()
+
+    def _ratios(self, numbers: Numbers, bets: NDArray[np.uint16]) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+        return numbers.rows + (bets // _LEVELS_A_TABLE) * np.int64(len(self.table)), self._table_ratios
+
+
+@kernel
+def _ratios_of(table: Any, rows: Any, bets: Any, densities: Any, values: int) -> Any:
+    ratios = np.empty((len(rows), values), np.float32)
+    for index in range(np.uint64(len(rows))):
+        bet, row = bets[index], np.uint64(rows[index])
+        for value in range(np.uint64(values)):
+            ratios[index, value] = densities[bet, table[row + value]]
+    return np.arange(len(rows)) * values, ratios.ravel()
+
+
+@kernel
+def _in_parts(inputs: Any) -> Any:
+    """Adds each part's number to the count. The part that picks the symbol has NO_TOKEN in place of the token."""
+    parts = np.empty((len(inputs), _PARTS, 2), np.uint64)
+    for index in range(len(inputs)):
+        for part in range(_PARTS):
+            no_token = np.uint64(NO_TOKEN if part == _PARTS - 1 else 0)
+            parts[index, part, 0] = inputs[index, 0]
+            parts[index, part, 1] = (inputs[index, 1] | no_token) + np.uint64(part << 32)
+    return parts
+
+
+@kernel
+def _unpack_1(outputs: Any, symbol_count: int) -> Any:
+    rows = np.arange(0, len(outputs), 16 * _PARTS)
+    symbols = np.empty(len(rows), np.uint8)
+    for index, row in enumerate(rows):
+        word = np.uint32(0)
+        for byte in range(4):
+            word |= np.uint32(outputs[row + 16 * (_PARTS - 1) + byte]) << np.uint32(8 * byte)
+        symbols[index] = np.uint32(word) % np.uint32(symbol_count)
+    return symbols, rows
+
+
+@kernel
+def _unpack_2(outputs: Any, symbol_count: int) -> Any:
+    count = len(outputs) // 16
+    symbols, rows = np.empty(count, np.uint8), np.empty(count, np.int64)
+    opening, blocks = np.empty(count, np.uint8), outputs.reshape(count, 16)
+    for index in range(count):
+        rows[index] = (blocks[index, 0] + 256 * blocks[index, 1]) & (_TABLE_LENGTH - 1)
+        symbols[index] = ((blocks[index, 2] + 256 * blocks[index, 3]) * symbol_count) >> 16
+        opening[index] = blocks[index, 4]
+    return symbols, rows, opening

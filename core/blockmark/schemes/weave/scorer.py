@@ -1,62 +1,71 @@
-"""Turns the kernel's looks into readings. A stream's state is only what has been concluded so far."""
+"""Turns weave's looks into readings. A stream's state is only what has been concluded so far."""
 
 import functools
-import itertools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from blockmark.schemes.base import (
     BLIND_SHARE,
     BLOCK_MAP_LENGTH,
     NO_TOKEN,
-    PAYLOAD_CERTAINTY,
     Question,
     Reading,
     Span,
+    Texts,
     Window,
     add_span,
 )
-from blockmark.schemes.weave.bets import WEIGHTS, token_kinds
-from blockmark.schemes.weave.contexts import BLOCK, HISTORY, REACH, cipher_inputs
-from blockmark.schemes.weave.kernel import FIRST_BLOCK_PRIOR, MIXED, screen, weigh
+from blockmark.schemes.weave import last_look
+from blockmark.schemes.weave.contexts import BLOCK, REACH, history_of
+from blockmark.schemes.weave.last_look import LastLook, last_look_for
+from blockmark.schemes.weave.looks import NO_SYMBOLS, TALLY, Tally, credit_opening, look_at, look_at_texts
+from blockmark.schemes.weave.opening import EPOCH, first_epoch
 from blockmark.schemes.weave.pattern import Pattern
-from blockmark.text.tokenizer import Tokenizer, Tokens
+from blockmark.schemes.weave.runs import FIRST_BLOCK_PRIOR
+from blockmark.schemes.weave.terms import HOPELESS, LAST_LOOK_SHARE, Keyed, Terms
+from blockmark.text.tokenizer import Tokens
 
 # Spans and blocks are credited only above this evidence.
 SUPPORTED = 1e4
-# Looks per call of the kernel, which bounds its memory.
-_LOOKS_AT_ONCE = 256
-# Whole texts are screened in groups whose keyed numbers stay in the processor's cache.
-_TEXTS_AT_ONCE = 16
-_SHOWN_BLOCKS = (1 << BLOCK_MAP_LENGTH) - 1
-_NO_LIST, _BLIND = np.empty(0, np.int64), (1.0, 0.0)
-
-
-_Shares = tuple[float, float]
-"""The parts of the prior that are spread over all payloads, and over the listed ones."""
+# Looks per call of a kernel, which bounds its memory and keeps its numbers in the processor's cache.
+_LOOKS_AT_ONCE = 512
+_TOKENS_AT_ONCE = _LOOKS_AT_ONCE * BLOCK
+# A last look cannot add to this much evidence.
+_BEYOND_LAST_LOOK = 1e13
 
 
 class _State(msgspec.Struct, array_like=True):
+    """The stored form of a Tally, and of what goes with it."""
+
     blocks: int = 0
     previous: float = 0.0
-    """The evidence at the last look."""
     evidence: float = 0.0
-    """The highest so far."""
     symbols: int | None = None
-    """The symbols of the payload that was named last."""
     confidence: float = 0.0
-    """The probability of that payload at the highest evidence, or 0 if it was in doubt."""
     two_payloads: bool = False
     matched: int = 0
     recent: int = 0
-    """Bit k is set if the k-th block from the last matches."""
     spans: tuple[Span, ...] = ()
     blind: "_State | None" = None
     """Beside a list: what the blind check makes of the payload, which it names first."""
+    opening: float = 0.0
+
+    @classmethod
+    def of(cls, tally: Tally, spans: tuple[Span, ...] = (), blind: Tally | None = None) -> Self:
+        state = cls(*tally[:-1], spans=spans, blind=blind and cls.of(blind), opening=tally.opening)
+        state.symbols = None if tally.symbols == NO_SYMBOLS else tally.symbols
+        return state
+
+    @property
+    def tally(self) -> Tally:
+        symbols = NO_SYMBOLS if self.symbols is None else self.symbols
+        before, after = (self.blocks, self.previous, self.evidence), (self.two_payloads, self.matched, self.recent)
+        return Tally(*before, symbols, self.confidence, *after, self.opening)
 
 
 class _Pool(msgspec.Struct, array_like=True):
@@ -71,183 +80,217 @@ class _Pool(msgspec.Struct, array_like=True):
     tokens: int = 0
 
 
-class _Finding(NamedTuple):
-    """What a look with enough evidence says of its best run. `weigh` describes the fields."""
-
-    start: int
-    end: int
-    matched: int
-    symbols: int
-    confidence: float
-
-
-def _first_needed(look: int) -> int:
-    return max((look + 1 - REACH) * BLOCK - HISTORY, 0)
-
-
 class WeaveScorer:
     block_length = BLOCK
 
-    def __init__(self, pattern: Pattern, tokenizer: Tokenizer, question: Question) -> None:
-        self._cipher, self._sizes, self._kinds = pattern.cipher, pattern.sizes, token_kinds(tokenizer)
-        self._threshold, self._enough = question.threshold, min(SUPPORTED, question.threshold / 2)
-        count = int(self._sizes[:-1].prod())
-        self._listed = _NO_LIST if question.issued is None else pattern.packed_symbols(question.issued.below(count))
-        self._shares = (BLIND_SHARE, 1 - BLIND_SHARE) if len(self._listed) or question.list_lost else _BLIND
+    def __init__(self, pattern: Pattern, question: Question) -> None:
+        self._pattern, self._threshold, code = pattern, question.threshold, pattern.code
+        self._blind = self._terms = pattern.terms(enough=min(SUPPORTED, question.threshold / 2))
+        if question.issued is not None:
+            self._terms = self._terms._replace(listed=code.packed_symbols(question.issued.below(code.payload_count)))
+        self._has_halves = len(self._terms.listed) > 0 or question.list_lost
+        if self._has_halves:
+            self._terms = self._terms._replace(blind_share=BLIND_SHARE, list_share=1 - BLIND_SHARE)
+        self._last_look = last_look_for(pattern.opening_bets) if pattern.has_opening else None
         # It must not refer to `self`: that cycle would keep a replaced list in memory.
-        self._payload_of = functools.lru_cache(1 << 16)(
-            lambda symbols: pattern.payload_of(symbols.to_bytes(len(pattern.sizes) - 1, "little"))
-        )
-        largest_prior = BLIND_SHARE / count + (1 - BLIND_SHARE) / (len(self._listed) or count)
-        needed = question.threshold / largest_prior / FIRST_BLOCK_PRIOR
-        self.shortest = math.ceil(math.log(needed, WEIGHTS.sum(axis=1).max()))
-        self.read_whole([Window.of_tokens(np.zeros(1, np.uint32))] * 2)  # loads the kernels
+        self._payload_of = functools.lru_cache(1 << 16)(lambda symbols: code.payloads_of([symbols])[0])
+        self.shortest = self._shortest()
+        self.read_whole(_alone(Window.of_tokens(np.zeros(1, np.uint32))))  # loads the kernels
         self.pool(b"", np.zeros(1, np.uint32), list_share=1.0)
 
-    def read_whole(self, windows: Sequence[Window]) -> list[Reading]:
-        readings = []
-        for at in range(0, len(windows), _TEXTS_AT_ONCE):
-            some = windows[at : at + _TEXTS_AT_ONCE]
-            for window, evidence in zip(some, self._screen([window.tokens for window in some]), strict=True):
-                count = len(window.tokens)
-                if evidence < self._enough:  # nearly every text
-                    readings.append(Reading(count, evidence, count // BLOCK))
-                else:
-                    readings += self._read(_State(), window, self._shares, final=True, each_block=False)
+    def _shortest(self) -> int:
+        """Returns the tokens that a flawless mark needs, with the highest stakes on all of them."""
+        terms, count = self._terms, self._pattern.code.payload_count
+        payload_prior = BLIND_SHARE / count + (1 - BLIND_SHARE) / (len(terms.listed) or count)
+        prior = terms.opening_share or payload_prior / len(terms.masks)
+        return math.ceil(math.log(self._threshold / prior / FIRST_BLOCK_PRIOR, terms.opening_densities.max()))
+
+    def read_whole(self, texts: Texts) -> dict[int, Reading]:
+        readings: dict[int, Reading] = {}
+        first, bounds = 0, texts.bounds
+        while first < len(bounds) - 1:
+            last = int(bounds.searchsorted(bounds[first] + _TOKENS_AT_ONCE, side="right")) - 1
+            if last == first:
+                (readings[first],), _ = self._read(_State(), texts.window(first), self._terms, final=True)
+                last += 1
+            else:
+                own = bounds[first : last + 1] - bounds[first]
+                keyed, scored = self._pattern.keyed(texts.tokens[bounds[first] : bounds[last]], own)
+                readings |= self._read_texts(texts, first, np.diff(own), keyed, scored, self._terms, self._last_look)
+            first = last
         return readings
 
-    def _screen(self, texts: list[Tokens]) -> list[float]:
-        """Returns each text's evidence, or infinity for all if they are better read one by one."""
-        lengths = [len(tokens) for tokens in texts]
-        if len(texts) == 1 or max(lengths) > _LOOKS_AT_ONCE * BLOCK:
-            return [math.inf] * len(texts)
-        keyed = self._keyed(np.concatenate(texts), [0, *itertools.accumulate(lengths)], 0, 0)
-        highest = screen(*keyed, np.array(lengths), self._sizes, self._listed, self._shares, self._enough)
-        return list(highest.tolist())
+    def read_advised(self, window: Window, advice: NDArray[np.float32]) -> Reading:
+        texts = _alone(window)
+        keyed, bets = self._pattern.advised(window.tokens, advice)
+        scored = np.array([0, len(keyed.places)])
+        terms = self._terms._replace(densities=bets.densities, opening_densities=bets.densities)
+        found = dict(
+            self._read_texts(texts, 0, texts.bounds[1:], keyed, scored, terms, self._last_look and LastLook(bets))
+        )
+        return found.get(0) or Reading(len(window.tokens), 0.0, len(window.tokens) // BLOCK)
 
-    def _keyed(self, tokens: Tokens, bounds: list[int], first: int, start: int) -> tuple[Any, ...]:
-        """Returns what `cipher_inputs` does, with the AES outputs in place of its inputs."""
-        inputs, *scored = cipher_inputs(tokens, np.array(bounds), self._kinds, first, start)
-        outputs = np.frombuffer(self._cipher.encrypt(inputs) if len(inputs) else b"", np.uint8)
-        return outputs.reshape(len(inputs), 16 * inputs.shape[1]), *scored
+    def _read_texts(
+        self,
+        texts: Texts,
+        first: int,
+        lengths: NDArray[np.int64],
+        keyed: Keyed,
+        bounds: NDArray[np.int64],
+        terms: Terms,
+        last: LastLook | None,
+    ) -> Iterator[tuple[int, Reading]]:
+        """Yields the readings that are not blank, for as many texts from `first` on as there are `lengths`."""
+        tallies, spans, span_bounds = look_at_texts(keyed, bounds, lengths, lengths > 0, terms)
+        last_spans = _look_last(last, tallies, keyed, bounds, lengths, terms) if last else {}
+        notable = np.flatnonzero(tallies["evidence"] + tallies["opening"])
+        if not len(notable):
+            return
+        own = list(map(Tally._make, tallies[notable].tolist()))
+        blind: list[Tally | None] = [None] * len(own)
+        if self._has_halves:
+            chosen = tallies["evidence"] >= BLIND_SHARE * terms.enough
+            blind_tallies = look_at_texts(keyed, bounds, lengths, chosen, self._blind_like(terms))[0]
+            blind = list(map(Tally._make, blind_tallies[notable].tolist()))
+        named = [tally.symbols for tally in (*own, *blind) if tally and tally.confidence]
+        payloads = dict(zip(named, self._pattern.code.payloads_of(named), strict=True)) if len(named) > 2 else None
+        payload_of = payloads.__getitem__ if payloads else self._payload_of
+        spans, span_bounds, counts = spans.tolist(), span_bounds.tolist(), lengths.tolist()
+        for text, tally, its_blind in zip(notable.tolist(), own, blind, strict=True):
+            found = spans[span_bounds[text] : span_bounds[text + 1]] + last_spans.get(text, [])
+            located = _located((), found, texts.window(first + text).locate) if found else ()
+            yield first + text, self._reading(tally, its_blind, counts[text], located, payload_of)
+
+    def _blind_like(self, terms: Terms) -> Terms:
+        return terms._replace(listed=self._blind.listed, blind_share=1.0, list_share=0.0)
 
     def read(self, state: bytes, window: Window, *, final: bool) -> tuple[list[Reading], bytes, int]:
         known = msgspec.msgpack.decode(state, type=_State) if state else _State()
-        readings = self._read(known, window, self._shares, final=final, each_block=True)
+        readings, known = self._read(known, window, self._terms, final=final, each_block=True, last=self._last_look)
         # The last block is looked at again if the text ends with it.
-        return readings, msgspec.msgpack.encode(known), _first_needed(known.blocks - 1)
+        return readings, msgspec.msgpack.encode(known), self._first_needed(known.blocks - 1)
 
     def pool(self, state: bytes, post: Tokens, list_share: float) -> tuple[Reading, bytes]:
         pool = msgspec.msgpack.decode(state, type=_Pool) if state else _Pool()
         joined = pool.recent + np.append(post, NO_TOKEN).astype("<u4").tobytes()
         window = Window.of_tokens(np.frombuffer(joined, "<u4"), pool.first)
-        shares = (self._shares[0], self._shares[1] * list_share)
-        (reading,) = self._read(pool.state, window, shares, final=True, each_block=False)
-        first = _first_needed(pool.state.blocks - 1)
+        # A pool never ends, so its openings have the last look's share too.
+        terms = self._terms._replace(
+            list_share=self._terms.list_share * list_share,
+            opening_share=self._terms.opening_share + (LAST_LOOK_SHARE if self._last_look else 0.0),
+        )
+        (reading,), pool.state = self._read(pool.state, window, terms, final=True)
+        first = self._first_needed(pool.state.blocks - 1)
         pool.first, pool.recent, pool.tokens = first, joined[4 * (first - pool.first) :], pool.tokens + len(post)
         return msgspec.structs.replace(reading, tokens=pool.tokens), msgspec.msgpack.encode(pool)
 
     def pooled(self, state: bytes) -> Reading:
         pool = msgspec.msgpack.decode(state, type=_Pool)
-        window = Window.of_tokens(np.frombuffer(pool.recent, "<u4"), pool.first)
-        reading = self._reading(pool.state, window, pool.first + len(window.tokens), ())
+        known, tokens = pool.state, pool.first + len(pool.recent) // 4
+        blind = known.blind.tally if known.blind else None
+        reading = self._reading(known.tally, blind, tokens, known.spans, self._payload_of)
         return msgspec.structs.replace(reading, tokens=pool.tokens)
 
-    def _read(self, state: _State, window: Window, shares: _Shares, *, final: bool, each_block: bool) -> list[Reading]:
-        if shares == _BLIND:
-            state.blind = None
-        elif state.blind is None:
-            # A pool may have been blind until now.
-            state.blind = msgspec.structs.replace(state, spans=())
+    def _first_scored(self, look: int) -> int:
+        """Returns the first token that a look weighs: that of its longest run, or of the opening before that."""
+        block = max(look + 1 - REACH, 0)
+        return BLOCK * (first_epoch(block) * EPOCH if self._pattern.has_opening else block)
+
+    def _first_needed(self, look: int) -> int:
+        return max(self._first_scored(look) - history_of(self._pattern.lexicon), 0)
+
+    def _read(
+        self,
+        state: _State,
+        window: Window,
+        terms: Terms,
+        *,
+        final: bool,
+        each_block: bool = False,
+        last: LastLook | None = None,
+    ) -> tuple[list[Reading], _State]:
+        """Returns a reading for each new block if `each_block`, a last one if `final`, and the new state."""
+        tally, spans = state.tally, state.spans
+        # A pool may have been blind until now.
+        blind = (state.blind or state).tally if self._has_halves else None
         total = window.first + len(window.tokens)
-        goal = total if final else total // BLOCK * BLOCK
-        readings: list[Reading] = []
-        spans: tuple[Span, ...] = ()  # in tokens, since finding their characters is slow
-        while goal:
-            first_look = min(state.blocks, (goal - 1) // BLOCK)
-            end = min((first_look + _LOOKS_AT_ONCE) * BLOCK, goal)
-            first = _first_needed(first_look)
-            tokens = window.tokens[first - window.first : end - window.first].copy()  # writable, like a batch
-            *keyed, _ = self._keyed(tokens, [0, len(tokens)], first, max(first_look + 1 - REACH, 0) * BLOCK)
+        goal, end, readings = total if final else total // BLOCK * BLOCK, 0, []
+        unplaced: list[list[int]] = []  # in tokens, since finding their characters is slow
+        while end < goal:
+            first_look = min(tally.blocks, (goal - 1) // BLOCK)
+            first, end = self._first_needed(first_look), min((first_look + _LOOKS_AT_ONCE) * BLOCK, goal)
+            tokens = window.tokens[first - window.first : end - window.first]
+            keyed, bounds = self._pattern.keyed(
+                tokens, np.array([0, len(tokens)]), first, self._first_scored(first_look)
+            )
             closes = final and end == total
-            stretch = (first_look, end, closes)
-            looks, found = self._weigh(keyed, self._listed, shares, stretch, state.previous)
-            blind_looks = [0.0] * len(looks)
-            blind_found: dict[int, _Finding] = {}
+            tallies, found = look_at(_record_of(tally), keyed, terms, first_look, end, closes)
+            blind_tallies = None
             # Only then can the blind check have a finding. Until it does, its evidence plays no part.
-            if state.blind and max(looks) >= BLIND_SHARE * self._enough:
-                blind_looks, blind_found = self._weigh(keyed, _NO_LIST, _BLIND, stretch, state.blind.previous)
-            if not (each_block or found or blind_found or state.recent):  # nearly every text
-                state.blocks, state.previous, state.evidence = end // BLOCK, looks[-1], max(state.evidence, *looks)
-                if state.blind:
-                    state.blind.previous = blind_looks[-1]
-                    state.blind.evidence = max(state.blind.evidence, *blind_looks)
-            else:
-                for look, here in enumerate(looks, first_look):
-                    new_block = state.blocks <= look < end // BLOCK
-                    if new_block:
-                        state.blocks, state.recent = look + 1, (state.recent << 1) & _SHOWN_BLOCKS
-                    if finding := found.get(look):
-                        spans = add_span(spans, finding.start, finding.end)
-                        # A look at an unfinished block has a bit for it, which `recent` has not.
-                        _credit(state, finding.matched >> (look + 1 - state.blocks))
-                    _note_look(state, here, finding)
-                    if state.blind:
-                        _note_look(state.blind, blind_looks[look - first_look], blind_found.get(look))
-                    if each_block and new_block:
-                        readings.append(self._reading(state, window, state.blocks * BLOCK, spans))
-            if end == goal:
-                break
+            if blind and tallies["previous"].max() >= BLIND_SHARE * terms.enough:
+                known = _record_of(blind._replace(blocks=tally.blocks))
+                blind_tallies = look_at(known, keyed, self._blind_like(terms), first_look, end, closes)[0].tolist()
+            for index, (row, span) in enumerate(zip(tallies.tolist(), found.tolist(), strict=True)):
+                blocks_before, tally = tally.blocks, Tally._make(row)
+                blind = blind and (Tally._make(blind_tallies[index]) if blind_tallies else blind._replace(previous=0.0))
+                unplaced += [span] if span[1] else []
+                if each_block and tally.blocks > blocks_before:
+                    spans, unplaced = _located(spans, unplaced, window.locate), []
+                    readings.append(self._reading(tally, blind, tally.blocks * BLOCK, spans, self._payload_of))
+            if closes and last and total <= last_look.LONGEST:
+                unplaced += _look_last(last, tallies[-1:], keyed, bounds, np.array([total]), terms).get(0, [])
+                tally = Tally._make(tallies[-1].tolist())
+        spans = _located(spans, unplaced, window.locate)
         if final:
-            readings.append(self._reading(state, window, total, spans))
-        state.spans = readings[-1].spans
-        return readings
+            readings.append(self._reading(tally, blind, total, spans, self._payload_of))
+        return readings, _State.of(tally, spans, blind)
 
-    def _weigh(
-        self, keyed: list[Any], listed: Any, shares: _Shares, stretch: tuple[int, int, bool], previous: float
-    ) -> tuple[list[float], dict[int, _Finding]]:
-        """Returns the evidence at each look, and the findings by look. The arguments are those of `weigh`."""
-        looks, rows, confidences = weigh(*keyed, self._sizes, listed, shares, *stretch, previous, self._enough)
-        if not len(rows):
-            return looks.tolist(), {}
-        findings = zip(rows.tolist(), confidences.tolist(), strict=True)
-        return looks.tolist(), {look: _Finding._make([*row, confidence]) for (look, *row), confidence in findings}
-
-    def _reading(self, state: _State, window: Window, tokens: int, new_spans: tuple[Span, ...]) -> Reading:
-        evidence, spans = state.evidence, state.spans
+    def _reading(
+        self, tally: Tally, blind: Tally | None, tokens: int, spans: tuple[Span, ...], payload_of: Callable[[int], int]
+    ) -> Reading:
+        evidence = max(tally.evidence, tally.opening)
         if tokens < self.shortest:
             # A freak text can beat a flawless mark by a few tokens. `too_short` promises that none does.
             evidence = min(evidence, self._threshold / 2)
-        if not (spans or new_spans):
-            return Reading(tokens, evidence, state.blocks)
-        for start, end in new_spans:
-            spans = add_span(spans, window.locate(start), window.locate(end))
-        shown = min(state.blocks, BLOCK_MAP_LENGTH)
-        block_map = f"{state.recent:0{shown}b}" if shown else ""
-        reading = Reading(tokens, evidence, state.blocks, state.matched, block_map, spans)
-        for naming in (state.blind, state):
+        if not spans:
+            return Reading(tokens, evidence, tally.blocks)
+        shown = min(tally.blocks, BLOCK_MAP_LENGTH)
+        block_map = f"{tally.recent:0{shown}b}" if shown else ""
+        for naming in (blind, tally):
             if naming and naming.confidence and not naming.two_payloads:
-                return msgspec.structs.replace(
-                    reading,
-                    payload=str(self._payload_of(naming.symbols)),
-                    payload_confidence=math.floor(min(naming.confidence, 1) * 1e6) / 1e6,
-                )
-        return reading
+                payload, confidence = str(payload_of(naming.symbols)), math.floor(min(naming.confidence, 1) * 1e6) / 1e6
+                return Reading(tokens, evidence, tally.blocks, tally.matched, block_map, spans, payload, confidence)
+        return Reading(tokens, evidence, tally.blocks, tally.matched, block_map, spans)
 
 
-def _credit(state: _State, matched: int) -> None:
-    state.matched += (matched & ~state.recent).bit_count()
-    state.recent |= matched
+def _look_last(
+    last: LastLook, tallies: Any, keyed: Keyed, bounds: NDArray[np.int64], lengths: NDArray[np.int64], terms: Terms
+) -> dict[int, list[list[int]]]:
+    """Adds the last look at some finished texts to their tallies. Returns the spans that it finds, by text."""
+    chosen = (lengths <= last_look.LONGEST) & (tallies["opening"] + tallies["evidence"] < _BEYOND_LAST_LOOK)
+    spans = {}
+    for text, p_value in last.notable(keyed, bounds, chosen):
+        evidence = LAST_LOOK_SHARE / p_value
+        if evidence > max(tallies["opening"][text], HOPELESS):
+            tallies["opening"][text] = evidence
+            if evidence >= terms.enough:
+                spans[text] = [credit_opening(tallies, text, keyed, bounds, terms, lengths[text])]
+    return spans
 
 
-def _note_look(state: _State, evidence: float, finding: _Finding | None) -> None:
-    """The payload is that of the strongest run, unless a later run mixes it with another, or any names another."""
-    if finding:
-        certain = finding.confidence >= PAYLOAD_CERTAINTY
-        state.two_payloads |= finding.confidence == MIXED and state.symbols is not None
-        if certain:
-            state.two_payloads |= state.symbols not in (None, finding.symbols)
-            state.symbols = finding.symbols
-        if evidence > state.evidence:
-            state.confidence = finding.confidence if certain else 0.0
-    state.previous, state.evidence = evidence, max(state.evidence, evidence)
+def _located(known: tuple[Span, ...], new: Iterable[list[int]], locate: Callable[[int], int]) -> tuple[Span, ...]:
+    """Adds some spans that count tokens to those that count places."""
+    joined: tuple[Span, ...] = ()
+    for start, end in new:
+        joined = add_span(joined, start, end)
+    for start, end in joined:
+        known = add_span(known, locate(start), locate(end))
+    return known
+
+
+def _record_of(tally: Tally) -> Any:
+    return np.array([tally], TALLY)
+
+
+def _alone(window: Window) -> Texts:
+    return Texts(window.tokens, np.array([0, len(window.tokens)]), lambda _: window)

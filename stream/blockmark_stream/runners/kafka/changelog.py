@@ -6,8 +6,8 @@ from blockmark_stream.records.subjects import Kind, Subject
 from blockmark_stream.step import States, format_1
 from blockmark_stream.step.clock import Clock
 
-# A key is a post's or an author's name. UTF-8 never has this byte, so no name can pass for a list.
-_LIST_PREFIX = b"\xfflist/"
+# A key is a post's or an author's name. UTF-8 never has this byte, so no name can pass for another kind.
+_PREFIXES: dict[Kind, bytes] = {"list": b"\xfflist/", "doubt": b"\xffdoubt/"}
 
 
 class Changelog:
@@ -24,8 +24,8 @@ class Changelog:
 
     def restore(self, message: Any) -> None:
         key, value = message.key, message.value
-        if key.startswith(_LIST_PREFIX):
-            self.states.restore(Subject("list", key.removeprefix(_LIST_PREFIX).decode()), value)
+        if kind := next((kind for kind, prefix in _PREFIXES.items() if key.startswith(prefix)), None):
+            self.states.restore(Subject(kind, key.removeprefix(_PREFIXES[kind]).decode()), value)
         elif digest := format_1.list_digest_in(key.decode()):
             self._restore_old_list(key, digest, value)
         else:
@@ -48,7 +48,15 @@ class Changelog:
 
 
 def _key_of(subject: Subject) -> bytes:
-    return (_LIST_PREFIX if subject.kind == "list" else b"") + subject.name.encode()
+    return _PREFIXES.get(subject.kind, b"") + subject.name.encode()
+
+
+def follows_commit(key: bytes, state: bytes | None) -> bool:
+    """Tells whether a write must wait until the offsets are committed, since a replay needs what it removes.
+
+    A doubt must go before that, or a crash could bring back one whose post has been erased.
+    """
+    return state is None and not key.startswith(_PREFIXES["doubt"])
 
 
 def clock_to_text(clock: Clock) -> str:

@@ -22,17 +22,18 @@ from typing import Any, NamedTuple
 from aiokafka import TopicPartition, errors
 from aiokafka.structs import OffsetAndMetadata
 
-from blockmark import ConfigError
+from blockmark import ConfigError, Result
 from blockmark_stream.broker.connection import Broker
 from blockmark_stream.broker.records import INDEX_BITS, SOURCE_HEADER, read_events, read_posts
 from blockmark_stream.broker.topics import changelog_of
 from blockmark_stream.records.events import Batch, Event, Record
 from blockmark_stream.records.fields import Fields
 from blockmark_stream.records.updates import Update, encode
-from blockmark_stream.runners.kafka.changelog import Changelog, clock_from_text, clock_to_text
+from blockmark_stream.runners.kafka.changelog import Changelog, clock_from_text, clock_to_text, follows_commit
 from blockmark_stream.runners.kafka.faust_adapter import App, Records, committed_offsets
 from blockmark_stream.runners.kafka.watchdog import Watchdog
 from blockmark_stream.runners.live import NO_KEY, QUICK_BYTES, LiveStep, aside_unless, is_quick
+from blockmark_stream.runners.second_look import Waiting
 from blockmark_stream.step import Output
 
 CHECKPOINT_SECONDS = 1.0
@@ -126,6 +127,25 @@ class Processor:
             self.failure = error
         if self.failure:
             _log.warning("stopped without a checkpoint, so the last records will be replayed: %r", self.failure)
+
+    async def next_doubt(self) -> Waiting | None:
+        async with self._lock:
+            partitions = self.partitions or {}
+            queues = {tp: partition.changelog.states for tp, partition in partitions.items()}
+            self._step.metrics.doubts.set(sum(len(states.doubts) for states in queues.values()))
+            oldest = {tp: found for tp, states in queues.items() if (found := states.oldest_doubt())}
+        if not oldest:
+            return None
+        tp = max(oldest, key=lambda tp: len(queues[tp].doubts))
+        name, doubt = oldest[tp]
+
+        async def publish(result: Result | None) -> None:
+            # After a rebalance, the partition's owner finds the doubt in the changelog.
+            if partitions is self.partitions:
+                output = self._step.settle(queues[tp], name, doubt, result)
+                self._unconfirmed += await self._send(self._messages(tp, output))
+
+        return Waiting(doubt, lambda result: self._guarded(lambda: publish(result)))
 
     def on_assigned(self, partitions: Iterable[Any]) -> None:
         self._assigned = {TopicPartition(*partition) for partition in partitions}
@@ -286,19 +306,21 @@ class Processor:
         if any(snapshot.states for snapshot in moved.values()):
             # This fails if we were evicted, so that we cannot overwrite our successor's states.
             await self._commit({tp: snapshot.partition.committed for tp, snapshot in moved.items()})
-        await self._write_states(moved, removed=False)
+        await self._write_states(moved, committed=False)
         if moved:
             await self._commit({tp: snapshot.progress for tp, snapshot in moved.items()})
         for snapshot in moved.values():
             snapshot.partition.committed = snapshot.progress
-        await self._write_states(moved, removed=True)
+        await self._write_states(moved, committed=True)
 
-    async def _write_states(self, moved: dict[TopicPartition, _Snapshot], *, removed: bool) -> None:
+    async def _write_states(self, moved: dict[TopicPartition, _Snapshot], *, committed: bool) -> None:
         sent = []
         for partition, _, states in moved.values():
             topic, number = partition.changelog_partition
             messages = (
-                _Message(topic, state, key, number) for key, state in states.items() if (state is None) == removed
+                _Message(topic, state, key, number)
+                for key, state in states.items()
+                if follows_commit(key, state) == committed
             )
             sent.append((partition.changelog, await self._send(messages)))
         for changelog, futures in sent:
