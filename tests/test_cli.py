@@ -31,8 +31,8 @@ def on_terminal(*arguments):
 def test_keygen_generate_detect(tmp_path):
     keys = tmp_path / "keys.json"
     made = run("keygen", "--keys", keys, "--tokenizer", GPT2)
-    assert re.search(r"(?s)64 ids.*shortest text.* \d+ tokens", made.out)
-    prompts = [{"id": "a", "prompt": "The news", "payload": 7}, {"prompt": "x", "payload": 64}, {"prompt": "A dog"}]
+    assert re.search(r"(?s)16777216 ids.*shortest text.* \d+ tokens", made.out)
+    prompts = [{"id": "a", "prompt": "The news", "payload": 7}, {"prompt": "x", "payload": 2**24}, {"prompt": "A dog"}]
     prompts += [{"id": "b", "prompt": "The town council met to", "payload": 7}, {"prompt": "My brother said"}]
     prompts += [{"id": "c", "prompt": "Divers have found", "payload": 7}, {"prompt": "The recipe calls for"}]
     arguments = ["--model", "distilbert/distilgpt2", "--min-tokens", 160, "--max-tokens", 160, "--payload", 9]

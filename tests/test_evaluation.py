@@ -153,8 +153,10 @@ def predicted(**given):
 
 def test_the_planner_expects_less_of_harder_jobs():
     plain = predicted(tokens=25).detected.value
-    for harder in ({"ids": 10**6}, {"edits": 0.2}, {"daily_posts": 1e10}):
+    for harder in ({"pasted": 1}, {"edits": 0.2}, {"daily_posts": 1e10}):
         assert predicted(tokens=25, **harder).detected.value < plain - 0.1
+    # More ids make a text harder to name, and an opening is no harder to find.
+    assert predicted(tokens=60, ids=2**30).named.value < predicted(tokens=60).named.value - 0.1
     assert predicted(tokens=25, posts_per_author=4).detected.value > plain + 0.1
 
 

@@ -13,7 +13,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from blockmark import Detector, Key, Keyring
-from blockmark.checks import MARKUP_SHARE
 from blockmark.codes import build_code
 from blockmark.issued import IdList
 from blockmark.progress import Progress
@@ -197,6 +196,5 @@ def test_every_scorers_format_1_state_goes_on(stored):
     assert list(map(list, final.spans)) == stored["spans"]
     # The list had the whole prior then.
     halved = stored["issued"] and stored["key"] != "codebook"
-    # And the text as sent had all of alpha.
-    factor = final.p_value * (1 - MARKUP_SHARE) / stored["p_value"]
+    factor = final.p_value / stored["p_value"]
     assert factor == pytest.approx(2 if halved else 1, rel=0.035 if halved else ROUNDING - 1)

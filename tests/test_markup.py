@@ -77,4 +77,5 @@ def test_a_text_that_was_marked_with_its_markup_is_still_found_and_the_two_readi
     assert detector.detect(text + "</span>").p_value <= plain * 20
     hidden = detector.detect(f'<a title="{text}">')
     assert hidden.payload == 3 and undo_markup(f'<a title="{text}">').strip("\u2060") == ""
-    assert detector.detect(text.replace(" ", "&#32;")).p_value / plain == pytest.approx(9, rel=0.01)
+    assert detector.detect(text.replace(" ", "&#32;")).p_value / plain == pytest.approx(10, rel=0.01)
+    assert detector.detect(text).p_value == streamed(detector, text, range(0, len(text), 97))[-1].p_value

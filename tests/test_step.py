@@ -231,7 +231,8 @@ def test_any_bytes_parse_to_events_or_rejections(junk, rng: random.Random):
 
 def test_bytes_stored_grow_linearly_with_a_streams_length(detector):
     run, sizes = Run(detector), []
-    for event in pieces("a", human_text(0, 80_000), 40):
+    # The first markup adds a second reading to the state, once.
+    for event in pieces("a", "<p>" + human_text(0, 80_000), 40):
         sizes.append(len(run.feed([event]).state_of("a")))
     assert sum(sizes) < 4.4 * sum(sizes[:500])
 

@@ -140,7 +140,7 @@ def test_format_1_equals_the_formula():
         for start, end in itertools.combinations(range(blocks + 1), 2)
     )
     assert evidence > 10
-    assert Detector(Keyring([key])).detect(tokens).p_value * evidence * 0.9 == pytest.approx(1, rel=1e-3)
+    assert Detector(Keyring([key])).detect(tokens).p_value * evidence == pytest.approx(1, rel=1e-3)
     assert sum(map(runs.start_prior, range(100_000))) <= 1
 
 
@@ -171,7 +171,9 @@ def test_decoding_never_overstates_the_evidence_and_finds_a_clear_leader(make, s
     assert evidence <= each.mean() * 1.000001
     if each.max() > 0.9 * each.sum() and each.mean() > 1:
         assert leader.tolist() == rows[each.argmax()].tolist()
-        assert (evidence / each.mean(), share) == pytest.approx((1, each.max() / each.sum()), rel=0.02)
+        assert share == pytest.approx(each.max() / each.sum(), rel=0.02)
+        # With two checks there is no exact sum, and weak rows are left out.
+        assert evidence >= (0.98 * each.mean() if code.checks == 1 else each.max() / len(each) / 1.000001)
 
 
 @given(seed=st.integers(0, 1000), words=st.integers(1, 400), post_length=st.sampled_from([3, 40, 10_000]))

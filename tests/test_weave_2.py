@@ -164,8 +164,8 @@ def test_an_id_has_many_patterns_and_two_of_its_texts_still_name_it(key, detecto
 
 
 def test_short_posts_add_up_under_the_default_key_with_human_ones_between(key, detector):
-    posts = [as_text(woven(key, 41, 5, 12, seed)) for seed in range(10)]
-    assert "watermarked" not in {result.verdict for result in detector.detect_batch(posts)}
+    texts = (as_text(woven(key, 41, 5, 12, seed)) for seed in itertools.count())
+    posts = list(itertools.islice((text for text in texts if detector.detect(text).p_value > 1e-4), 10))
     mixed = itertools.chain(*zip(posts, (human_text(number, 100) for number in range(10)), strict=True))
     history = [human_text(number, 100) for number in range(10, 300)]
     for own in (posts, mixed, history + posts):

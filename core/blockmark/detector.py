@@ -240,7 +240,8 @@ class Detector:
         for name, tape in progress.tapes.items():
             tape.forget_before(min((track.needs_from for one, track in live if one.tape == name), default=tape.count))
         passes = [one for one, _ in live]
-        parts = progress.looks * sum(not name.endswith(suffix_of("no markup")) for name in progress.tracks)
+        keys = sum(not name.endswith(suffix_of("no markup")) for name in progress.tracks)
+        parts = progress.looks * keys
         last = [readings.pop() for readings in fresh] if final else []
         # Passes may have blocks of different lengths. One's block is worth an update if it changes the result.
         by_end = [{reading.tokens: reading for reading in readings} for readings in fresh]
@@ -251,7 +252,7 @@ class Detector:
             if (result := self._judge.result(passes, latest, parts, final=False)) != previous:
                 results.append(previous := result)
         if final:
-            results.append(self._judge.result(passes, last, parts, final=True))
+            results.append(self._judge.result(passes, last, parts, final=True, one_form=keys == len(progress.tracks)))
         return results
 
     def _begin_markup_passes(self, progress: Progress) -> None:

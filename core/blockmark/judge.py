@@ -13,20 +13,25 @@ class Judge:
     def __init__(self, alpha: float, issued: Issued, paper: PaperRule | None) -> None:
         self._alpha, self._issued, self._paper = alpha, issued, paper
 
-    def result(self, passes: Sequence[Pass], readings: Sequence[Reading], parts: int, *, final: bool) -> Result:
+    def result(
+        self, passes: Sequence[Pass], readings: Sequence[Reading], parts: int, *, final: bool, one_form: bool = False
+    ) -> Result:
         """Returns the result of the strongest reading.
 
         Alpha is cut into equal `parts`, one for each key and look, and a pass has its share of one part.
+        It has all of that part if the text is known to have only `one_form`, which no key has a say in.
         """
         strongest, long_enough = 0.0, not readings
         lead, lead_evidence, leader = readings[0] if readings else Reading(), 0.0, 0
         for index, (one, reading) in enumerate(zip(passes, readings, strict=True)):
-            evidence = reading.evidence * one.share
+            evidence = reading.evidence * (1.0 if one_form else one.share)
             strongest = max(strongest, evidence)
             long_enough |= reading.tokens >= one.check.scorer.shortest
             if reading.spans and (evidence > lead_evidence or not lead.spans):
                 lead, lead_evidence, leader = reading, evidence, index
-        p_value = float(f"{parts / strongest:.4g}") if strongest > parts else 1.0
+        # Whole texts as short as that are not scored, and a stream must end as they do.
+        scored = long_enough or lead.blocks > 0
+        p_value = float(f"{parts / strongest:.4g}") if scored and strongest > parts else 1.0
         flagged = self._paper.accepts(lead.blocks_matched, lead.blocks) if self._paper else p_value <= self._alpha
         verdict: Verdict = "pending" if not final else "not_detected" if long_enough else "too_short"
         check = passes[leader].check if flagged else None

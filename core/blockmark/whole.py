@@ -38,7 +38,7 @@ class WholeTexts:
     def _results(self, batches: dict[Reader, Texts], without_markup: dict[int, list[Reading]]) -> list[Result]:
         found = [one.check.scorer.read_whole(batches[one.reader]) for one in self._passes]
         lengths = zip(*(np.diff(batch.bounds).tolist() for batch in batches.values()), strict=True)
-        notable, results = set(without_markup).union(*found), []
+        notable, results = {index for index, more in without_markup.items() if more}.union(*found), []
         for index, counts in enumerate(lengths):
             if index not in notable:
                 results.append(self._blank_results.get(counts) or self._blank_result(counts))
@@ -49,14 +49,16 @@ class WholeTexts:
             ]
             more = without_markup.get(index)
             passes = self._passes + self._markup_passes if more else self._passes
-            results.append(self._judge.result(passes, readings + (more or []), self._parts, final=True))
+            results.append(
+                self._judge.result(passes, readings + (more or []), self._parts, final=True, one_form=more is None)
+            )
         return results
 
     def _without_markup(self, texts: Sequence[str]) -> dict[int, list[Reading]]:
-        """Returns the further readings of the texts that have markup. Any other text would only read the same again."""
-        chosen = [index for index, text in enumerate(texts) if may_have_markup(text) and undo_markup(text) != text]
+        """Returns the further readings of the texts that may have markup: none, if one would only read the same."""
+        readings: dict[int, list[Reading]] = {index: [] for index, text in enumerate(texts) if may_have_markup(text)}
+        chosen = [index for index in readings if undo_markup(texts[index]) != texts[index]]
         read = functools.cache(lambda reader: read_texts(reader, [texts[index] for index in chosen]))
-        readings: dict[int, list[Reading]] = {index: [] for index in chosen}
         for one in self._markup_passes if chosen else ():
             batch, scorer = read(one.reader), one.check.scorer
             found = scorer.read_whole(batch)

@@ -113,7 +113,8 @@ def _inherit(keyring: Keyring, fingerprint: str, issuer: str, settings: dict[str
                 raise ConfigError(f"cannot take the settings of key {redact(entry.id)}: {entry.reason}; give --scheme")
         elif entry.tokenizer.fingerprint == fingerprint and has_marker(entry.scheme):
             return vary_scheme(entry.scheme, **settings)
-    return create_scheme(DEFAULT_SCHEME, **settings)
+    asks_for_bias = any(settings[name] is not None for name in ("delta", "hard", "code"))
+    return create_scheme("block" if asks_for_bias else DEFAULT_SCHEME, **settings)
 
 
 @click.group()
