@@ -78,23 +78,29 @@ def first_look(options):
 
 def second_look(options):
     """On posts and on prose of a chat answer's length, each under many keys."""
+    from blockmark.schemes.weave import scorer
+    from blockmark.schemes.weave.last_look import LastLook
     from blockmark.second_look.model import load_model
 
     rng, model = random.Random(0), load_model(corpus.SMALL_CHAT_MODEL)
     model.forecast = functools.cache(model.forecast)  # it does not depend on the key
     posts = [row["text"] for row in corpus.rows(options.data, "posts") if len(row["text"]) >= 100]
     texts = rng.sample(posts, 200) + [row["text"][:600] for row in corpus.rows(options.data, "c4")[500:600]]
-    both, alone, given = [], [], 0
+    both, alone, given, some = [], [], 0, []
     for number in range(round(3500 * options.scale)):
         keyring = corpus.keyring(f"calibration/second look/{number}", options.setup)
         detector = Detector(keyring, second_look=corpus.SMALL_CHAT_MODEL)
         results = detector.detect_batch(texts)
         both += [result.p_value for result in results]
         given += sum(bool(result.second_look) for result in results)
-        if number % 5 == 0:
-            # Its p-value has been doubled for the two looks, which would hide a fault of that size.
-            nothing = (msgspec.structs.replace(result, p_value=1.0) for result in results)
-            alone += [detector.look_again(*pair).p_value / 2 for pair in zip(texts, nothing, strict=True)]
+        some += [detector] * (number % 10 == 0)
+    # Nor do a text's bets, whose transforms take most of the rest of the time.
+    last_look = functools.lru_cache(1)(lambda bets: LastLook(np.frombuffer(bets, np.float32).reshape(-1, 256)))
+    scorer.LastLook = lambda densities: last_look(densities.tobytes())
+    for text in texts:
+        nothing = msgspec.structs.replace(some[0].first_looks([text])[0], p_value=1.0)
+        # Its p-value has been doubled for the two looks, which would hide a fault of that size.
+        alone += [detector.look_again(text, nothing).p_value / 2 for detector in some]
     rows = [["Both looks", *shares(both)], ["The second alone, given every text and all of alpha", *shares(alone)]]
     corpus.table(["Look", *HEADER], rows)
     print(f"{given / len(both):.2e} of the texts were given a second look.")

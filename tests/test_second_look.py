@@ -9,13 +9,14 @@ import pytest
 from blockmark import ConfigError, Detector, Key, Keyring, Weave
 from blockmark.detector import DOUBT
 from blockmark.schemes.weave import Weave1
-from blockmark.second_look.model import LanguageModel
+from blockmark.second_look.model import LanguageModel, advice_for, load_model
+from blockmark.text.reader import reader_for
 from blockmark.text.tokenizer import load_tokenizer
 from blockmark_stream.records.events import Event
 from blockmark_stream.step import Limits, States, Step, doubts
 from dev.deployment import Api
 from dev.local_kafka import wait_until
-from tests.conftest import SMOL, human_text, json_lines, pieces, run
+from tests.conftest import GPT2, SMOL, human_text, json_lines, pieces, run
 from tests.test_weave import as_text, weave_key, woven
 from tests.test_weave_2 import MARKS, VECTORS
 
@@ -78,6 +79,17 @@ def test_false_alarms_stay_within_its_share_when_every_text_gets_it(scheme, monk
         firsts = (msgspec.structs.replace(first, p_value=1.0) for first in detector.first_looks(texts))
         p_values += [detector.look_again(text, first).p_value for text, first in zip(texts, firsts, strict=True)]
     assert np.mean(np.array(p_values) <= 0.02) <= 0.01
+
+
+@pytest.mark.parametrize("tokenizer", [SMOL, GPT2])
+def test_no_rival_shares_a_keyed_number_with_a_token_or_another_rival(tokenizer, monkeypatch):
+    text, loaded = "The the THE cat, the Cat. " * 5 + human_text(3, 600), load_tokenizer(tokenizer)
+    pattern, tokens = Weave(24).pattern(bytes(32), loaded), reader_for(loaded, "plain").read_whole([text])[0]
+    used, numbers = [], pattern.numbers
+    monkeypatch.setattr(pattern, "numbers", lambda inputs: used.extend(map(bytes, inputs)) or numbers(inputs))
+    _, densities = pattern.advised(tokens, advice_for(tokens, loaded, load_model(SMOL).forecast(text)))
+    assert len(set(used)) == len(used) > 2 * len(tokens)
+    assert densities.min() > 0 and densities.mean(axis=1).max() <= 1
 
 
 def test_a_model_with_another_tokenizer_advises_and_a_long_text_keeps_its_length():

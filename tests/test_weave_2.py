@@ -181,7 +181,8 @@ def test_the_last_looks_tail_is_the_convolution_of_its_scores(bets, beyond):
         chances = np.convolve(chances, np.bincount(row - row.min()) / 256)
     total = round(scores.mean(axis=1).sum() + beyond * np.sqrt(scores.var(axis=1).sum()))
     exact = chances[max(total - scores.min(axis=1).sum(), 0) :].sum()
-    assert exact <= LastLook(fitted_bets()[0]).tail(np.array(bets), total) * (1 + 1e-9) <= exact * 1.001 + 2e-13
+    tail = LastLook(fitted_bets()[0].densities).tail(np.array(bets), total)
+    assert exact <= tail * (1 + 1e-9) <= exact * 1.001 + 2e-13
 
 
 def test_the_priors_and_shares_sum_to_at_most_one():

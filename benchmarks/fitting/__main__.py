@@ -1,7 +1,6 @@
 """Writes weave's fit.json: the bets that win the most evidence, on average, from the recorded choices."""
 
 import collections
-import pickle
 from importlib import resources
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ import torch
 
 from benchmarks import corpus
 from benchmarks.fitting.recordings import chances_of_pieces, recordings
-from blockmark.schemes.weave import bets, lexicons
+from blockmark.schemes.weave import advice, bets, lexicons
 from blockmark.schemes.weave.contexts import scored_tokens
 from blockmark.second_look.model import advice_for, load_model
 from blockmark.text.folding import fold
@@ -43,6 +42,8 @@ class Text(NamedTuple):
     events: np.ndarray
     """6 if it is early, plus 3 if it is known, plus its novelty."""
     chances: np.ndarray
+    races: list
+    """The chances of all pieces at each place."""
     text: str
 
 
@@ -51,9 +52,11 @@ def texts_of(data, kind):
     # With no stakes, a token's bet tells what has happened to it.
     lexicon = lexicons.of_stakes(tokenizer, np.zeros((tokenizer.size + 1, 2)), (0, 1, 2), known=3, early=6)
     for recording in recordings(data, kind):
-        text, tokens, chances = chances_of_pieces(recording, tokenizer)
+        text, tokens, races = chances_of_pieces(recording, tokenizer)
         _, places, events, _, _ = scored_tokens(tokens, np.array([0, len(tokens)]), lexicon, 0, 0)
-        yield Text(kind, tokens, places, events.astype(int), chances[places], text)
+        pieces = plain_vocabulary(tokenizer).pieces[tokens]
+        chances = np.array([races[place][pieces[place]] for place in places])
+        yield Text(kind, tokens, places, events.astype(int), chances, races, text)
 
 
 def vocabulary_of(text):
@@ -66,16 +69,36 @@ def commonest_words(texts):
     return sorted(piece.decode() for piece, _ in sorted(counts.items(), key=lambda pair: (-pair[1], pair[0]))[:WORDS])
 
 
-def maximise(texts, odds_of, parameters, penalty, settings=None):
-    """Fits the parameters, and returns the nats a token for each kind of text."""
+class Outcomes(NamedTuple):
+    """Some keyed numbers of marked text, and the shapes of the bets on them."""
+
+    kinds: np.ndarray
+    marked: np.ndarray
+    """The probability of each bin."""
+    shapes: np.ndarray
+    """(shapes, 256)"""
+
+
+def winners(texts):
     chances = np.concatenate([text.chances for text in texts])
-    marked = np.diff((_EDGES / 256) ** (1 / chances[:, None]), axis=1)
     kinds = np.concatenate([[text.kind] * len(text.chances) for text in texts])
+    return Outcomes(kinds, np.diff((_EDGES / 256) ** (1 / chances[:, None]), axis=1), bets.Bets(np.eye(5)).densities)
+
+
+def losers(kinds, chances):
+    chance, edges = np.clip(chances, 1e-6, 0.999)[:, None], _EDGES / 256
+    below = (edges - chance * edges ** (1 / chance)) / (1 - chance)
+    return Outcomes(kinds, np.diff(below, axis=1), bets.Bets(np.eye(5), advice.RIVAL_SHAPES).densities)
+
+
+def maximise(outcomes, odds_of, parameters, penalty, settings=None):
+    """Fits the parameters, and returns the nats that they win in all for each kind of text."""
+    kinds, marked, shapes = outcomes
     settings = settings or {kind: (weight, EDITED_IN_OPENING) for kind, (_, weight, _) in SOURCES.items()}
     weights, edited = np.array([settings[kind] for kind in kinds], np.float32).T
     weights, edited = torch.tensor(weights), edited[:, None]
     bins = torch.tensor((1 - edited) * marked + edited * np.diff(_EDGES) / 256, dtype=torch.float32)
-    densities = torch.tensor(np.add.reduceat(bets.Bets(np.eye(5)).densities, _EDGES[:-1], 1) / np.diff(_EDGES)).float()
+    densities = torch.tensor(np.add.reduceat(shapes, _EDGES[:-1], 1) / np.diff(_EDGES)).float()
     optimiser = torch.optim.LBFGS(parameters, max_iter=150, line_search_fn="strong_wolfe")
 
     def nats():
@@ -89,7 +112,7 @@ def maximise(texts, odds_of, parameters, penalty, settings=None):
 
     optimiser.step(loss)
     won = nats().detach().numpy()
-    return [f"{won[kinds == kind].mean():.3f}" for kind in SOURCES]
+    return np.array([won[kinds == kind].sum() for kind in SOURCES])
 
 
 def fit_first_look(texts, words):
@@ -112,7 +135,9 @@ def fit_first_look(texts, words):
             for part, column in zip(parts, columns, strict=True)
         )
 
-    nats = maximise(texts, lambda: middle + stakes(effects)[:, None] * slope, [*effects, middle, slope], penalty=1)
+    nats = maximise(
+        winners(texts), lambda: middle + stakes(effects)[:, None] * slope, [*effects, middle, slope], penalty=1
+    )
     lowest, highest = np.quantile(stakes(effects).detach(), [0.001, 0.999])
     unit = (highest - lowest) / (bets.LEVELS - 1)
     rounded = [(part.detach() / unit).round().long() for part in effects]
@@ -139,26 +164,38 @@ def fit_runs(texts, levels, odds):
         torch.tensor(odds * scale).float().requires_grad_(),
         torch.tensor((levels / bets.LEVELS)[:, None]).float(),
     )
-    maximise(texts, lambda: scaled[0] + rows * scaled[1], [scaled], penalty=0.1, settings=IN_RUNS)
+    maximise(winners(texts), lambda: scaled[0] + rows * scaled[1], [scaled], penalty=0.1, settings=IN_RUNS)
     return scaled.detach().numpy() / scale
 
 
-def forecasts(texts):
-    path = corpus.CACHE / "forecasts.pickle"
-    if not path.exists():
-        model = load_model(corpus.SMALL_CHAT_MODEL)
-        path.write_bytes(pickle.dumps({text.text: model.forecast(fold(text.text)[0]) for text in texts}))
-    return pickle.loads(path.read_bytes())
+def fit_network(features, outcomes):
+    given = torch.tensor(features).float()
+    layers = [torch.nn.Linear(given.shape[1], HIDDEN), torch.nn.Linear(HIDDEN, 5)]
+    network = torch.nn.Sequential(layers[0], torch.nn.Tanh(), layers[1])
+    nats = maximise(outcomes, lambda: network(given), list(network.parameters()), penalty=0.3)
+    return [torch.vstack([layer.weight.T, layer.bias]).double().round(decimals=3).tolist() for layer in layers], nats
 
 
 def fit_second_look(texts, shares):
-    known = forecasts(texts)
-    advice = [advice_for(t.tokens, load_tokenizer(SOURCES[t.kind][0]), known[t.text])[t.places] for t in texts]
-    features = torch.tensor(bets.advice_features(np.concatenate(advice), shares)).float()
-    layers = [torch.nn.Linear(features.shape[1], HIDDEN), torch.nn.Linear(HIDDEN, 5)]
-    network = torch.nn.Sequential(layers[0], torch.nn.Tanh(), layers[1])
-    nats = maximise(texts, lambda: network(features), list(network.parameters()), penalty=0.3)
-    return [torch.vstack([layer.weight.T, layer.bias]).double().round(decimals=3).tolist() for layer in layers], nats
+    """Returns the two networks, and the nats that each wins."""
+    model = load_model(corpus.SMALL_CHAT_MODEL)
+    advices = [advice_for(t.tokens, load_tokenizer(SOURCES[t.kind][0]), model.forecast(fold(t.text)[0])) for t in texts]
+    scored = [[part[text.places] for part in own] for text, own in zip(texts, advices, strict=True)]
+    forecast, rivals, guessed = map(np.concatenate, zip(*scored, strict=True))
+    features, won = advice.own_features(forecast, shares), winners(texts)
+    races = [text.races[place] for text in texts for place in text.places]
+    # Rivals add a tenth, which matters to short posts alone.
+    rows, ranks = np.nonzero((guessed >= advice.LEAST_RIVAL) & (won.kinds == "posts")[:, None])
+    chances = np.array([races[row].get(rivals[row, rank], 0.0) for row, rank in zip(rows, ranks, strict=True)])
+    adviser, own_nats = fit_network(features, won)
+    against = advice.rival_features(features[rows], guessed[rows, ranks])
+    rival_adviser, rival_nats = fit_network(against, losers(won.kinds[rows], chances))
+    return {"adviser": adviser, "rival_adviser": rival_adviser}, own_nats, rival_nats
+
+
+def per_token(nats, texts):
+    counts = [sum(len(text.places) for text in texts if text.kind == kind) for kind in SOURCES]
+    return [f"{own:.3f}" for own in nats / counts]
 
 
 def main():
@@ -168,12 +205,15 @@ def main():
     advised = [text for kind, own in by_kind.items() for text in own[: SOURCES[kind][2]]]
     texts = advised + [text for kind, own in by_kind.items() for text in own[SOURCES[kind][2] :]]
     fields, shares, first = fit_first_look(texts, commonest_words(texts))
-    adviser, second = fit_second_look(advised, shares[: sum(len(text.places) for text in advised)])
-    lines = (
-        f'"{name}": {msgspec.json.encode(value).decode()}' for name, value in (fields | {"adviser": adviser}).items()
-    )
+    networks, second, rivals = fit_second_look(advised, shares[: sum(len(text.places) for text in advised)])
+    lines = (f'"{name}": {msgspec.json.encode(value).decode()}' for name, value in (fields | networks).items())
     resources.files(bets.__package__).joinpath("fit.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
-    corpus.table(["Nats a token", *SOURCES], [["First look", *first], ["Second look", *second]])
+    body = [
+        ["First look", *per_token(first, texts)],
+        ["Second look", *per_token(second, advised)],
+        ["Its rivals", *per_token(rivals, advised)],
+    ]
+    corpus.table(["Nats a token", *SOURCES], body)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Unmarked texts, with the distribution that each token was drawn from."""
 
+import collections
 import itertools
 import pickle
 import random
@@ -100,23 +101,28 @@ def _record(generator, prompts):
 
 
 def chances_of_pieces(recording, tokenizer):
-    """Returns the text, its plain reading, and the chance that the marker would have had for each piece.
+    """Returns the text, its plain reading, and at each of its pieces the chances that the marker would have had.
 
-    That is 1, which leaves no mark, where the model chose another piece than the one that a detector reads.
+    There are none, which leaves no mark, where the model chose another piece than the one that a detector reads.
     """
     vocabulary, reader = plain_vocabulary(tokenizer), reader_for(tokenizer, "plain")
-    growing, chosen = GrowingText(tokenizer, reader), {}
+    growing, races = GrowingText(tokenizer, reader), {}
     for token, candidates, chances in zip(*recording, strict=True):
         piece, offered = vocabulary.pieces[token], vocabulary.pieces[candidates]
         likely = chances >= LIKELY
-        if len(growing.tokens) < EARLY_TOKENS and likely[candidates == token].any():
-            chances = np.where(likely, chances[likely].sum() * (candidates == token), chances)
+        if len(growing.tokens) < EARLY_TOKENS and likely.any():
+            # One likely token runs for them all: the chosen one, if that is among them.
+            runner = candidates == token if likely[candidates == token].any() else candidates == candidates[0]
+            chances = np.where(likely, chances[likely].sum() * runner, chances)
         if piece != BLANK:
-            chance = chances[offered == piece].sum() / chances[offered != BLANK].sum()
-            chosen[vocabulary.lengths[growing.tokens].sum(), piece] = chance + (1 - chance) / DRAWS
+            race, total = collections.defaultdict(float), chances[offered != BLANK].sum()
+            for other, chance in zip(offered.tolist(), (chances / total).tolist(), strict=True):
+                race[other] += chance
+            race[piece] += (1 - race[piece]) / DRAWS
+            races[vocabulary.lengths[growing.tokens].sum(), piece] = race
         growing.advance(int(token))
     text = tokenizer.reference.decode(recording.tokens)
     tokens = reader.read_whole([text])[0]
     lengths = vocabulary.lengths[tokens]
     found = zip(lengths.cumsum() - lengths, vocabulary.pieces[tokens], strict=True)
-    return text, tokens, np.array([chosen.get(place, 1.0) for place in found])
+    return text, tokens, [races.get((place, piece), {piece: 1.0}) for place, piece in found]

@@ -118,15 +118,23 @@ class WindowScorer(abc.ABC):
         return dict(zip(chosen, self.read_windows([texts.window(index) for index in chosen]), strict=True))
 
 
+class Advice(NamedTuple):
+    """What a language model expected at each token of a text."""
+
+    forecast: NDArray[np.float32]
+    """(tokens, 3): the token's log-probability, its distribution's entropy and the highest probability, or NaN."""
+    rivals: Tokens
+    """(tokens, n): likely pieces of the plain reading, all different from each other and from the token's own."""
+    rival_chances: NDArray[np.float32]
+    """(tokens, n): their probabilities. Where one is 0, there is no such rival."""
+
+
 @runtime_checkable
 class AdvisedScorer(Protocol):
     """A scorer that can stake more on the tokens that a language model takes for free choices."""
 
-    def read_advised(self, window: Window, advice: NDArray[np.float32]) -> Reading:
-        """Returns the reading of a whole text.
-
-        `advice` has each token's log-probability, its distribution's entropy and the highest probability, or NaN.
-        """
+    def read_advised(self, window: Window, advice: Advice) -> Reading:
+        """Returns the reading of a whole text."""
 
 
 @runtime_checkable

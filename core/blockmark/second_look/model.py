@@ -2,7 +2,8 @@
 
 import functools
 import threading
-from typing import Any
+from collections import defaultdict
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,15 +12,30 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging as transformers_logging
 
 from blockmark.errors import ConfigError
-from blockmark.text.plain import plain_vocabulary
+from blockmark.schemes.base import Advice
+from blockmark.text.plain import BLANK, plain_vocabulary
 from blockmark.text.tokenizer import Tokenizer, Tokens, load_tokenizer
 
 # A chat model expects to have been asked for something.
 _REQUEST = [{"role": "user", "content": "Write something."}]
 # The model reads no more than this, which bounds a look's time and memory.
 _MOST_TOKENS = 600
+_LIKELIEST = 8
 
-Forecast = dict[int, NDArray[np.float32]]
+
+class Step(NamedTuple):
+    """What the model expected of one token."""
+
+    summary: NDArray[np.float32]
+    """The token's log-probability, its distribution's entropy, and the highest probability in that."""
+    likeliest: list[int]
+    chances: list[float]
+
+
+class Forecast(NamedTuple):
+    tokenizer: Tokenizer
+    steps: dict[int, Step]
+    """By the bytes before the token in the text's plain reading, on which all tokenizers agree."""
 
 
 class LanguageModel:
@@ -46,20 +62,18 @@ class LanguageModel:
         self._busy = threading.Lock()
 
     def forecast(self, text: str) -> Forecast:
-        """Returns each token's log-probability, its distribution's entropy, and the highest probability in that.
-
-        A token is named by the bytes before it in the text's plain reading, on which all tokenizers agree.
-        """
         tokens = self._tokenizer.encode([text])[0][: self._room]
         if not len(tokens):
-            return {}
+            return Forecast(self._tokenizer, {})
         given = torch.tensor([self._prefix + tokens.tolist()], device=self._model.device)
         with self._busy, torch.inference_mode():
             logs = self._model(given[:, :-1], use_cache=False).logits[0, -len(tokens) :].float().log_softmax(1)
             chances, own = logs.exp(), logs.gather(1, given[0, -len(tokens) :, None])[:, 0]
-            rows = torch.stack([own, torch.special.entr(chances).sum(1), chances.amax(1)], 1).numpy(force=True)
-        lengths = self._lengths[tokens]
-        return dict(zip((lengths.cumsum() - lengths)[lengths > 0].tolist(), rows[lengths > 0], strict=True))
+            best = chances.topk(_LIKELIEST)
+            summaries = torch.stack([own, torch.special.entr(chances).sum(1), best.values[:, 0]], 1).numpy(force=True)
+        steps, lengths = map(Step, summaries, best.indices.tolist(), best.values.tolist()), self._lengths[tokens]
+        placed = zip((lengths.cumsum() - lengths).tolist(), lengths, steps, strict=True)
+        return Forecast(self._tokenizer, {place: step for place, length, step in placed if length})
 
 
 @functools.lru_cache(maxsize=2)
@@ -68,9 +82,26 @@ def load_model(name: str) -> LanguageModel:
     return LanguageModel(name)
 
 
-def advice_for(tokens: Tokens, tokenizer: Tokenizer, forecast: Forecast) -> NDArray[np.float32]:
-    """Returns the forecast for each of a text's tokens, or NaN where none of the model's starts at the same place."""
-    lengths = plain_vocabulary(tokenizer).lengths.take(tokens, mode="clip")
-    unknown = np.full(3, np.nan, np.float32)
-    rows = [forecast.get(place, unknown) for place in (lengths.cumsum() - lengths).tolist()]
-    return np.array(rows, np.float32).reshape(-1, 3)
+def advice_for(tokens: Tokens, tokenizer: Tokenizer, forecast: Forecast) -> Advice:
+    """Returns the advice for a text's tokens. There is none where no token of the model's starts at the same place."""
+    vocabulary, pieces = plain_vocabulary(tokenizer), _pieces_of(forecast.tokenizer, tokenizer)
+    lengths, shape = vocabulary.lengths.take(tokens, mode="clip"), (len(tokens), _LIKELIEST)
+    advice = Advice(
+        np.full((len(tokens), 3), np.nan, np.float32), np.zeros(shape, np.uint32), np.zeros(shape, np.float32)
+    )
+    for index, place in enumerate((lengths.cumsum() - lengths).tolist()):
+        if (step := forecast.steps.get(place)) is None:
+            continue
+        advice.forecast[index] = step.summary
+        rivals: defaultdict[int, float] = defaultdict(float)
+        for piece, chance in zip(pieces.take(step.likeliest, mode="clip").tolist(), step.chances, strict=True):
+            if piece not in (BLANK, vocabulary.pieces.take(tokens[index], mode="clip")):
+                rivals[piece] += chance
+        advice.rivals[index, : len(rivals)] = list(rivals)
+        advice.rival_chances[index, : len(rivals)] = list(rivals.values())
+    return advice
+
+
+@functools.lru_cache(maxsize=16)
+def _pieces_of(models: Tokenizer, keys: Tokenizer) -> Tokens:
+    return plain_vocabulary(keys).pieces_of(plain_vocabulary(models))

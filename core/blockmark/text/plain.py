@@ -66,6 +66,11 @@ class PlainVocabulary:
         self.lengths: NDArray[np.int64] = np.diff(np.append(0, np.cumsum(data != _SPACE))[bounds])
         """The bytes of the plain form, without its spaces."""
 
+    def pieces_of(self, other: "PlainVocabulary") -> Tokens:
+        """Returns this vocabulary's piece for each token of another, or BLANK."""
+        pieces: Tokens = _first_pieces(*_joined(other.forms), self._slots)
+        return pieces
+
     def encode(self, texts: Sequence[str]) -> tuple[Tokens, list[int]]:
         """Returns a token for each piece of some folded texts, as `Tokenizer.encode` returns them."""
         data, bounds = _joined([(text if text.isascii() else _lower(text)).encode() for text in texts])

@@ -18,17 +18,18 @@ from blockmark.text.plain import BLANK, PlainVocabulary
 POWERS = (0, 1, 4, 16, 64)
 # Format 2 has this many bets, from the most predictable token to the freest.
 LEVELS = 96
-_RAISED = ((np.arange(256) + 0.5) / 256)[:, None] ** POWERS
+NUMBERS = (np.arange(256) + 0.5) / 256
+_RAISED = NUMBERS[:, None] ** POWERS
 
 
 class Bets:
     """Some bets, each a density of a token's keyed byte with a mean of at most 1."""
 
-    def __init__(self, shares: NDArray[Any]) -> None:
-        """`shares` has, for each bet, the probability of each of the POWERS."""
+    def __init__(self, shares: NDArray[Any], shapes: NDArray[Any] = _RAISED) -> None:
+        """`shares` has, for each bet, the probability of each of the `shapes`, which are by default the POWERS."""
         self.shares = shares
         # Scaled so that the mean over the 256 bytes stays below 1 despite rounding.
-        self.densities = np.asarray((0.99999 * shares / _RAISED.mean(axis=0)) @ _RAISED.T, np.float32)
+        self.densities = np.asarray((0.99999 * shares / shapes.mean(axis=0)) @ shapes.T, np.float32)
         """(bets, 256)"""
 
 
@@ -46,7 +47,9 @@ class Fit(msgspec.Struct, frozen=True):
     """The log-odds of the POWERS at bet 0, and what each further level adds."""
     run_odds: tuple[list[float], list[float]]
     adviser: list[list[list[float]]]
-    """A small network from `advice_features` to those log-odds. A layer's last row is its bias."""
+    """A small network from `advice.own_features` to those log-odds. A layer's last row is its bias."""
+    rival_adviser: list[list[list[float]]]
+    """Another, from `advice.rival_features` to the log-odds of the `advice.RIVAL_SHAPES`."""
 
 
 @functools.cache
@@ -103,19 +106,3 @@ def stakes_of(vocabulary: PlainVocabulary, fitted: Fit) -> NDArray[np.int64]:
     by_kind, by_word = np.array(fitted.kinds), np.array([*fitted.words.values(), (0, 0)])
     stakes = by_kind[kinds_of(vocabulary)] + by_word[word_numbers(vocabulary, list(fitted.words))]
     return np.vstack([stakes, by_kind[START]])
-
-
-def advice_features(advice: NDArray[np.float32], shares: NDArray[Any]) -> NDArray[np.float64]:
-    """Returns what the adviser knows of each token: a language model's forecast, and the first look's bet."""
-    known = np.asarray(~np.isnan(advice).any(axis=1))
-    own, entropy, top = np.where(known[:, None], advice, 0).T.astype(np.float64)
-    # A floor keeps an absurd forecast, such as that of a token which the model has ruled out, within bounds.
-    surprise = np.clip(-own, 0, 12)
-    forecast = [np.log(0.05 + surprise), surprise / 4, np.log(0.05 + entropy), entropy / 2, top, known]
-    return np.column_stack([*forecast, np.log(shares[:, -2:].sum(axis=1)) + 2])
-
-
-def advised_bets(advice: NDArray[np.float32], shares: NDArray[Any]) -> Bets:
-    """Returns one bet for each token. `shares` are those of its bet without advice."""
-    hidden, last = map(np.array, fit().adviser)
-    return Bets(softmax(np.tanh(advice_features(advice, shares) @ hidden[:-1] + hidden[-1]) @ last[:-1] + last[-1]))

@@ -28,8 +28,8 @@ _ORDINARY = 2.3
 
 
 class LastLook:
-    def __init__(self, bets: Bets) -> None:
-        self._scores = np.rint(np.log(bets.densities) * _UNITS_A_NAT).astype(np.int16)
+    def __init__(self, densities: NDArray[np.float32]) -> None:
+        self._scores = np.rint(np.log(densities) * _UNITS_A_NAT).astype(np.int16)
         self._moments = np.column_stack([self._scores.mean(axis=1), self._scores.var(axis=1)])
 
     @functools.cached_property
@@ -60,7 +60,9 @@ class LastLook:
             yield text, self.tail(keyed.bets[bounds[text] : bounds[text + 1]], total)
 
 
-last_look_for = functools.lru_cache(maxsize=2)(LastLook)
+@functools.lru_cache(maxsize=2)
+def last_look_for(bets: Bets) -> LastLook:
+    return LastLook(bets.densities)
 
 
 @kernel

@@ -61,6 +61,8 @@ def follow_opening(keyed: Any, terms: Any, base: int, blocks: int) -> Any:
                 if starts_post[at]:
                     weight, passing = (1 - _PASSED_OVER) * (weight + passing), _PASSED_OVER * (weight + passing)
                 starting = FIRST_TOKEN_PRIOR if epoch == index == 0 else prior
+                if index and places[at] == places[at - np.uint64(1)]:  # a second look's rival is no place to start
+                    starting = 0.0
                 weight = min((weight + starting) * densities[bets[at], numbers[at]], _CAP)
                 leading = min((leading + starting) * run_densities[bets[at], numbers[at]], _CAP)
                 highest, index = max(highest, weight + passing), index + 1

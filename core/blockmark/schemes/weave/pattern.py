@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 
 from blockmark.compiled import kernel
 from blockmark.prf import BlockCipher, keyed_bytes
-from blockmark.schemes.base import NO_TOKEN
+from blockmark.schemes.base import NO_TOKEN, Advice
 from blockmark.schemes.weave import bets_1, lexicons
-from blockmark.schemes.weave.bets import Bets, advised_bets, fitted_bets
+from blockmark.schemes.weave.advice import LEAST_RIVAL, own_bets, own_features, rival_bets, rival_features
+from blockmark.schemes.weave.bets import Bets, fitted_bets
 from blockmark.schemes.weave.code import MAX_SYMBOL_BITS, Code
 from blockmark.schemes.weave.contexts import Lexicon, scored_tokens
 from blockmark.schemes.weave.terms import LEAD_SHARE, OPENING_SHARE, RUN_SHARE, Keyed, Terms
@@ -45,6 +46,8 @@ class Pattern(abc.ABC):
     opening_bets: Bets
     """The same levels with higher stakes. Short texts need them, and seldom have edits."""
     has_opening: bool
+    reads_pieces: bool
+    """Whether its tokens are those of the plain reading."""
     cautious_spans: bool
     """Whether a span's start needs more support than being the likeliest one."""
 
@@ -64,15 +67,25 @@ class Pattern(abc.ABC):
             places, bets, starts_post, numbers.symbols, *self._ratios(numbers, bets), numbers.opening
         ), own_bounds
 
-    def advised(self, tokens: Tokens, advice: NDArray[np.float32]) -> tuple[Keyed, Bets]:
-        """Returns the scored tokens of one text, each with a bet of its own, and those bets."""
+    def advised(self, tokens: Tokens, advice: Advice) -> tuple[Keyed, NDArray[np.float32]]:
+        """Returns the scored tokens of one text, each followed by its rivals, and the densities of their bets."""
         inputs, places, usual, starts_post, _ = scored_tokens(
             tokens.copy(), np.array([0, len(tokens)]), self.lexicon, 0, 0
         )
-        numbers, own = self.numbers(inputs), np.arange(len(places), dtype=np.uint16)
-        bets = advised_bets(advice[places], self.opening_bets.shares[usual])
-        rows, ratios = _ratios_of(numbers.table, numbers.rows, own, bets.densities, self.code.sizes[-1])
-        return Keyed(places, own, starts_post, numbers.symbols, rows, ratios, numbers.opening), bets
+        features = own_features(advice.forecast[places], self.opening_bets.shares[usual])
+        chances = advice.rival_chances[places]
+        winners, ranks = np.nonzero((chances >= LEAST_RIVAL) & self.reads_pieces)
+        # A scored token has its context to itself, so another piece in that context has numbers of its own.
+        rival_inputs = inputs[winners]
+        rival_inputs.view(np.uint32)[:, 2] = advice.rivals[places[winners], ranks]
+        against = rival_bets(rival_features(features[winners], chances[winners, ranks]))
+        tokens_of = np.append(np.arange(len(places)), winners)
+        order = np.argsort(tokens_of, kind="stable")
+        densities = np.vstack([own_bets(features).densities, against.densities])[order]
+        numbers, bets = self.numbers(np.vstack([inputs, rival_inputs])[order]), np.arange(len(order), dtype=np.uint16)
+        rows, ratios = _ratios_of(numbers.table, numbers.rows, bets, densities, self.code.sizes[-1])
+        starts = np.append(starts_post, np.zeros(len(winners), np.bool_))[order]
+        return Keyed(places[tokens_of[order]], bets, starts, numbers.symbols, rows, ratios, numbers.opening), densities
 
     def _ratios(self, numbers: Numbers, bets: NDArray[np.uint16]) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
         """Returns the `rows` and `ratios` of a Keyed."""
@@ -103,7 +116,7 @@ class Pattern(abc.ABC):
 class Pattern1(Pattern):
     """A context is the two tokens before. The context alone picks the symbol."""
 
-    has_opening, cautious_spans = False, False
+    has_opening, reads_pieces, cautious_spans = False, False, False
 
     def __init__(self, secret: bytes, tokenizer: Tokenizer, payload_bits: int) -> None:
         self.code = Code(secret, payload_bits, symbol_bits=6, checks=1)
@@ -119,7 +132,7 @@ class Pattern1(Pattern):
 class Pattern2(Pattern):
     """A context is the last bytes of the plain reading. One AES block picks a token's row, symbol and opening."""
 
-    cautious_spans = True
+    reads_pieces, cautious_spans = True, True
 
     def __init__(
         self, secret: bytes, tokenizer: Tokenizer, payload_bits: int, salt_bits: int, *, opening: bool

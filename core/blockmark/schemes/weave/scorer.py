@@ -13,6 +13,7 @@ from blockmark.schemes.base import (
     BLIND_SHARE,
     BLOCK_MAP_LENGTH,
     NO_TOKEN,
+    Advice,
     Question,
     Reading,
     Span,
@@ -120,13 +121,13 @@ class WeaveScorer:
             first = last
         return readings
 
-    def read_advised(self, window: Window, advice: NDArray[np.float32]) -> Reading:
+    def read_advised(self, window: Window, advice: Advice) -> Reading:
         texts = _alone(window)
-        keyed, bets = self._pattern.advised(window.tokens, advice)
+        keyed, densities = self._pattern.advised(window.tokens, advice)
         scored = np.array([0, len(keyed.places)])
-        terms = self._terms._replace(densities=bets.densities, opening_densities=bets.densities)
+        terms = self._terms._replace(densities=densities, opening_densities=densities)
         found = dict(
-            self._read_texts(texts, 0, texts.bounds[1:], keyed, scored, terms, self._last_look and LastLook(bets))
+            self._read_texts(texts, 0, texts.bounds[1:], keyed, scored, terms, self._last_look and LastLook(densities))
         )
         return found.get(0) or Reading(len(window.tokens), 0.0, len(window.tokens) // BLOCK)
 
