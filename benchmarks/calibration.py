@@ -59,7 +59,7 @@ def first_look(options):
     for name, (texts, keys) in suites(options.data, options.setup).items():
         p_values, ratios = [], []
         for number in range(round(keys * options.scale)):
-            keyring = corpus.keyring(f"calibration/{name}/{number}", options.setup)
+            keyring = corpus.keyring(f"calibration/{name}/{options.first_key + number}", options.setup)
             detector = Detector(keyring, payloads=issued)
             if options.pooled:
                 results = [pooled(detector, [text[at : at + 25] for at in range(0, len(text), 25)]) for text in texts]
@@ -109,6 +109,7 @@ def second_look(options):
 def main():
     parser = corpus.arguments(__doc__)
     parser.add_argument("--scale", type=float, default=1, help="multiplies the number of keys")
+    parser.add_argument("--first-key", type=int, default=0, help="a run from a later one has new trials")
     parser.add_argument("--setup", choices=corpus.SETUPS, default="weave")
     parser.add_argument("--issued", type=int, nargs="?", const=64, help="with a list of this many ids, 64 by default")
     parser.add_argument("--pooled", action="store_true", help="each text is one author's posts of 25 tokens")

@@ -4,6 +4,8 @@ That takes thousands of texts, so a word-pair model of web text writes them, und
 that model exactly, and it has few contexts. Both favour the forger.
 """
 
+import sys
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,8 +13,10 @@ import numpy as np
 from scipy import sparse
 
 from benchmarks import corpus
-from benchmarks.word_pairs import CHOICES, TOKENS, Model, draw, marked, session_for
+from benchmarks.receipts import new_ledger, record
+from benchmarks.word_pairs import CHOICES, TOKENS, Model, draw, marked
 from blockmark import Detector
+from blockmark.issued import Issued
 from blockmark.schemes import Weave1
 from blockmark.schemes.weave.lexicons import CONTEXT_BYTES
 from blockmark.text.plain import plain_vocabulary
@@ -115,51 +119,64 @@ def triples(text):
     return set(zip(text, text[1:], text[2:], strict=False))
 
 
-def successes(model, method, shape, seed):
-    """Counts the forgeries that pass, by attack and number of samples."""
-    keyring, rng, found = method.keyring(f"forgery/{seed}"), np.random.default_rng(seed), {}
-    detector = Detector(keyring)
+class Attempt(NamedTuple):
+    """One attack's forgeries, at one number of samples and one strength."""
+
+    attack: str
+    samples: int
+    results: list
+    passed: int
+    """Those that do what the attack wants, and are no edited copy."""
+
+
+def attempts(model, keyring, shape, seed, ledger):
+    rng = np.random.default_rng(seed)
     victims_text = marked(model, keyring, VICTIM, rng)
-    # Bias marks fall long before the largest number.
-    counts = SAMPLES if session_for(keyring, OWN_ID, rng).picks else SAMPLES[:-1]
-    samples = [marked(model, keyring, OWN_ID, rng) for _ in range(counts[-1])]
-    for count in counts:
+    samples = [marked(model, keyring, OWN_ID, rng) for _ in range(SAMPLES[-1])]
+    for payload, tokens in [(VICTIM, victims_text), *((OWN_ID, sample) for sample in samples)]:
+        record(ledger, keyring, tokens, payload)
+    ledger.flush()
+    # Blind: the ledger's ids are no list here.
+    detector = Detector(keyring, payloads=Issued(None, keyring), ledger=ledger)
+    for count in SAMPLES:
         forger, seen = Forger(model, shape, samples[:count]), list(map(triples, [victims_text, *samples[:count]]))
         for attack, signs, wanted in (
             ("Be flagged, with an id or none", forger.signs, lambda r: r.verdict == "watermarked"),
             ("Forge the samples' id", forger.signs, lambda r: r.payload == OWN_ID),
-            (
-                "Change to any other id, by inverting",
-                -forger.signs,
-                lambda r: r.payload not in (None, OWN_ID),
-            ),
-            (
-                "Change to an id seen in one text",
-                forger.signs_in(victims_text),
-                lambda r: r.payload == VICTIM,
-            ),
+            ("Change to any other id, by inverting", -forger.signs, lambda r: r.payload not in (None, OWN_ID)),
+            ("Change to an id seen in one text", forger.signs_in(victims_text), lambda r: r.payload == VICTIM),
         ):
             for strength in STRENGTHS:
                 texts = [forger.write(model, signs, strength, rng) for _ in range(ATTEMPTS)]
-                passed = [triples(t) for t, r in zip(texts, detector.detect_batch(texts), strict=True) if wanted(r)]
+                results = detector.detect_batch(texts)
+                passed = [triples(text) for text, result in zip(texts, results, strict=True) if wanted(result)]
                 new = sum(max(len(own & other) for other in seen) < COPIED * TOKENS for own in passed)
-                found[attack, count] = max(found.get((attack, count), 0), new)
-    return found
+                yield Attempt(attack, count, results, new)
+
+
+def method_named(name, tokenizer):
+    return Own(Weave1.create(), tokenizer) if name == "weave, format 1" else parse_method(name, tokenizer)
 
 
 def main():
     parser = corpus.arguments(__doc__)
     parser.add_argument("--only", choices=SHAPES, action="append")
     options, tokenizer = parser.parse_args(), load_tokenizer(corpus.MODEL)
-    model, body = Model(options.data, tokenizer), []
+    model, body, receipts = Model(options.data, tokenizer), [], []
     for name in options.only or SHAPES:
-        method = Own(Weave1.create(), tokenizer) if name == "weave, format 1" else parse_method(name, tokenizer)
-        runs = [successes(model, method, SHAPES[name], seed) for seed in range(KEYS)]
-        for attack in dict.fromkeys(attack for attack, _ in runs[0]):
-            cells = [(attack, count) for count in SAMPLES]
-            shares = (f"{sum(run[c] for run in runs) / KEYS / ATTEMPTS:.2f}" if c in runs[0] else "" for c in cells)
-            body.append([f"`{name}`", attack, *shares])
+        passed, said = defaultdict(lambda: np.zeros((KEYS, len(SAMPLES)))), Counter()
+        for seed in range(KEYS):
+            keyring = method_named(name, tokenizer).keyring(f"forgery/{seed}")
+            with new_ledger() as ledger:
+                for attempt in attempts(model, keyring, SHAPES[name], seed, ledger):
+                    cell = seed, SAMPLES.index(attempt.samples)
+                    passed[attempt.attack][cell] = max(passed[attempt.attack][cell], attempt.passed)
+                    said.update(result.receipt for result in attempt.results if result.verdict == "watermarked")
+        body += [[f"`{name}`", attack, *(f"{n / ATTEMPTS:.2f}" for n in own.mean(0))] for attack, own in passed.items()]
+        receipts.append([f"`{name}`", said.total(), said["confirmed"], said["altered"], said["unconfirmed"]])
+        print(f"done with {name}", file=sys.stderr)
     corpus.table(["Scheme", "Attack", *(f"{count:,}" for count in SAMPLES)], body)
+    corpus.table(["Scheme", "Flagged forgeries", "Confirmed", "Altered", "Unconfirmed"], receipts)
 
 
 if __name__ == "__main__":

@@ -96,6 +96,22 @@ groups:
           summary: Streams, authors or alerts are being given up early for lack of room
           runbook: dashboards/RUNBOOK.md#blockmarkevicting
 
+      - alert: BlockmarkLedgerDown
+        expr: min by (job, instance) (blockmark_ledger_up) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The ledger does not answer, so receipts are pending and prompts wait
+          runbook: dashboards/RUNBOOK.md#blockmarkledgerdown
+
+      - alert: BlockmarkReceiptsPending
+        expr: sum(blockmark_receipts_pending) > 1000
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Many flagged posts wait for their receipt
+          runbook: dashboards/RUNBOOK.md#blockmarkreceiptspending
+
       - alert: BlockmarkDiskFull
         expr: sum by (instance) (blockmark_disk_full) > 0
         for: 1m
@@ -134,7 +150,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: The worker cannot find the id in much of its own output
+          summary: The worker cannot find the mark in much of its own output
           runbook: dashboards/RUNBOOK.md#blockmarkweakmark
 
       - alert: BlockmarkKeyMismatch

@@ -210,7 +210,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning}
             exp_annotations:
-              summary: The worker cannot find the id in much of its own output
+              summary: The worker cannot find the mark in much of its own output
               runbook: dashboards/RUNBOOK.md#blockmarkweakmark
 
   - name: a key that every processor has is silent, and one that a processor lacks fires
@@ -303,3 +303,28 @@ tests:
             exp_annotations:
               summary: The stored state cannot grow, so events are refused or old results are dropped
               runbook: dashboards/RUNBOOK.md#blockmarkdiskfull
+
+  - name: a ledger that stays down, and receipts that stay pending
+    interval: 1m
+    input_series:
+      - series: blockmark_ledger_up{job="blockmark-worker", instance="a"}
+        values: 1 1 0 1x6 0x20
+      - series: blockmark_receipts_pending{instance="b"}
+        values: 5000x5 40x4 5000x20
+    alert_rule_test:
+      - {alertname: BlockmarkLedgerDown, eval_time: 3m, exp_alerts: []}
+      - alertname: BlockmarkLedgerDown
+        eval_time: 13m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: blockmark-worker, instance: a}
+            exp_annotations:
+              summary: The ledger does not answer, so receipts are pending and prompts wait
+              runbook: dashboards/RUNBOOK.md#blockmarkledgerdown
+      - {alertname: BlockmarkReceiptsPending, eval_time: 15m, exp_alerts: []}
+      - alertname: BlockmarkReceiptsPending
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: Many flagged posts wait for their receipt
+              runbook: dashboards/RUNBOOK.md#blockmarkreceiptspending

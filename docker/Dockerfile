@@ -1,7 +1,7 @@
 # Build from the repository's root: docker build -f docker/Dockerfile .
-# Add --build-arg EXTRAS=[generate] for the worker, which needs torch and not Faust.
+# Add --build-arg EXTRAS=[generate,postgresql] for the worker, which needs torch and not Faust.
 FROM python:3.12-slim-bookworm AS build
-ARG EXTRAS="[kafka]"
+ARG EXTRAS="[kafka,postgresql]"
 WORKDIR /source
 COPY pyproject.toml README.md ./
 COPY core core

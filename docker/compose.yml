@@ -14,10 +14,13 @@ x-blockmark: &blockmark
     BLOCKMARK_BROKER: kafka:9092
     BLOCKMARK_HOST: 0.0.0.0
     BLOCKMARK_TOKEN_FILE: /run/secrets/token
-  secrets: [keyring, token]
+    BLOCKMARK_LEDGER: postgresql://blockmark@ledger/blockmark
+    PGPASSFILE: /run/secrets/pgpass
+  secrets: [keyring, token, pgpass]
   volumes: [cache:/cache]
   depends_on:
     kafka: {condition: service_healthy}
+    ledger: {condition: service_healthy}
   healthcheck:
     test: [CMD, python, -c, "import urllib.request; urllib.request.urlopen('http://127.0.0.1:8470/readyz')"]
     start_period: 3m
@@ -51,6 +54,21 @@ services:
       timeout: 20s
       retries: 12
 
+  ledger:
+    image: postgres:17.6
+    restart: unless-stopped
+    # Receipts go to random places in a large index, which the defaults of 128 MB and 1 GB make slow.
+    command: [postgres, -c, shared_buffers=1GB, -c, max_wal_size=8GB]
+    environment:
+      POSTGRES_USER: blockmark
+      POSTGRES_PASSWORD_FILE: /run/secrets/ledger_password
+    secrets: [ledger_password]
+    volumes: [ledger:/var/lib/postgresql/data]
+    healthcheck:
+      test: [CMD, pg_isready, --host, 127.0.0.1, --username, blockmark]
+      interval: 5s
+      retries: 24
+
   # A processor that also serves the routes and the page, for the whole group.
   web:
     <<: *blockmark
@@ -66,7 +84,7 @@ services:
     <<: *blockmark
     build:
       <<: *build
-      args: {EXTRAS: "[generate]"}
+      args: {EXTRAS: "[generate,postgresql]"}
     command: [worker, --model, "${BLOCKMARK_MODEL:-openai-community/gpt2}", --metrics-port, "8470"]
 
   prometheus:
@@ -101,9 +119,12 @@ secrets:
   # A folder, because a mounted file would not show the keyring's atomic replacement.
   keyring: {file: secrets/keyring}
   token: {file: secrets/token}
+  ledger_password: {file: secrets/ledger_password}
+  pgpass: {file: secrets/pgpass}
   grafana_password: {file: secrets/grafana_password}
 
 volumes:
   cache:
   kafka:
+  ledger:
   prometheus:

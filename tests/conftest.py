@@ -15,6 +15,7 @@ from blockmark.text.tokenizer import load_tokenizer
 from blockmark_stream.demo import recordings
 from dev.deployment import BLOCKMARK, Api, Deployment, Service
 from dev.local_kafka import LocalKafka, free_port
+from dev.local_postgres import LocalPostgres, programs_folder
 
 # A model's threads would starve the brokers, servers and other tests that share the machine.
 # galois starts Numba's threads, which also resets the number of torch's.
@@ -160,6 +161,14 @@ def kafka(tmp_path_factory, certificates):
     with LocalKafka(tmp_path_factory.mktemp("kafka"), listeners=listeners, users=users, settings=settings) as broker:
         broker.listeners = {name: f"127.0.0.1:{port}" for name, port in listeners.items()}
         yield broker
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    if not programs_folder():
+        skip_or_fail("postgresql")
+    with LocalPostgres(PASSWORD) as server:
+        yield server
 
 
 @pytest.fixture

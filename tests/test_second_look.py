@@ -13,7 +13,7 @@ from blockmark.second_look.model import LanguageModel, advice_for, load_model
 from blockmark.text.reader import reader_for
 from blockmark.text.tokenizer import load_tokenizer
 from blockmark_stream.records.events import Event
-from blockmark_stream.step import Limits, States, Step, doubts
+from blockmark_stream.step import Limits, Patience, States, Step, follow_ups
 from dev.deployment import Api
 from dev.local_kafka import wait_until
 from tests.conftest import GPT2, SMOL, human_text, json_lines, pieces, run
@@ -108,15 +108,16 @@ def test_misuse_is_refused(keyring, detector):
 
 
 def test_a_doubt_ends_with_its_posts_erasure_or_edit_and_the_queue_is_bounded(keyring, detector, doubtful):
-    step, states = Step(detector, Limits(max_doubts=3), queues_doubts=True), States()
+    step, states = Step(detector, Limits(max_doubts=3), patience=Patience()), States()
     output = step.apply(states, [Event(name, doubtful[0], "") for name in "abcd"])
     assert (output.alerts, output.evicted, list(states.doubts)) == ([], {"doubt": 1}, ["b", "c", "d"])
     waiting = {name: states.doubts.get(name) for name in states.doubts}
     lent = states.lend(batch := [Event("b", "", "", deleted=True), Event("c", "An edit", "", revision=1)])
     step.apply(lent, batch)
     states.take_back(lent)
-    result = detector.look_again(waiting["d"].head, waiting["d"].result)
-    settled = [doubts.settle(states, name, doubt, result) for name, doubt in (*waiting.items(), ("d", waiting["d"]))]
+    result = detector.look_again(waiting["d"].excerpt.content, waiting["d"].result)
+    posts = (*waiting.items(), ("d", waiting["d"]))
+    settled = [follow_ups.settle_doubt(states, name, doubt, (result, result)) for name, doubt in posts]
     assert [len(output.alerts) for output in settled] == [0, 0, 1, 0]
     assert not any(state for subject, state in states.take_changes().items() if subject.kind == "doubt")
 

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import logging
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
@@ -11,22 +12,26 @@ import msgspec
 import numpy as np
 
 from blockmark.checks import MARKUP_SHARE, Check, Pass, check_for, suffix_of
-from blockmark.content import Content, check_content, head_of, is_checked, longer_head
-from blockmark.errors import ConfigError, InputError
+from blockmark.content import Content, check_content, head_of, is_checked
+from blockmark.errors import ConfigError, InputError, LedgerError
+from blockmark.excerpt import Excerpt
 from blockmark.issued import IdList, Issued, Payloads
 from blockmark.judge import Judge
 from blockmark.keys import Key, Keyring
 from blockmark.marking.extra import generate_extra
 from blockmark.progress import Pool, Progress, Tape, Track
-from blockmark.result import UNREAD, Result
+from blockmark.result import Result
 from blockmark.schemes.base import NO_TOKEN, Question, Reading
 from blockmark.schemes.paper_rule import PaperRule
+from blockmark.stream import Stream
 from blockmark.text.markup import may_have_markup
 from blockmark.text.reader import reader_for
 from blockmark.text.tokenizer import Tokenizer, Tokens, find_tokenizer
 from blockmark.whole import WholeTexts
 
 if TYPE_CHECKING:
+    from blockmark.ledger import Ledger
+    from blockmark.ledger.tracing import Tracer
     from blockmark.second_look import SecondLook
 
 __all__ = ["DEFAULT_ALPHA", "MIN_ALPHA", "Content", "Detector", "Rule", "Stream"]
@@ -35,10 +40,14 @@ DEFAULT_ALPHA = 1e-6
 MIN_ALPHA = 1e-30
 # At most this share of unmarked texts is given a second look.
 DOUBT = 3e-3
+# The longest wait for one look-up in the ledger.
+TRACE_SECONDS = 10.0
 
 Rule = Literal["calibrated", "paper"] | PaperRule
 
 _NO_LISTS: Mapping[str, IdList] = MappingProxyType({})
+
+_log = logging.getLogger(__name__)
 
 
 class Detector:
@@ -48,6 +57,7 @@ class Detector:
     They make those ids easier to find, and no other id is named. An `Issued` is taken with no further check.
     `tokenizers` are folders with copies of the keys' tokenizers, for a machine that lacks the ones which they name.
     `second_look` is a small language model's hub name or folder. It helps to judge the texts that are left in doubt.
+    With a `ledger`, a flagged result has its account and receipt. The ledger's ids count as issued.
     """
 
     def __init__(
@@ -59,6 +69,7 @@ class Detector:
         rule: Rule = "calibrated",
         tokenizers: Sequence[str] = (),
         second_look: str | None = None,
+        ledger: "Ledger | None" = None,
     ) -> None:
         keys = keyring.detecting_keys()[::-1]
         if not keys:
@@ -72,7 +83,7 @@ class Detector:
         self.alpha = alpha
         self.paper = PaperRule() if rule == "paper" else rule if isinstance(rule, PaperRule) else None
         """None under the calibrated rule."""
-        self._issued = payloads if isinstance(payloads, Issued) else Issued(payloads, keyring)
+        self._issued = payloads if isinstance(payloads, Issued) else _issued_under(keyring, payloads, ledger)
         self._tokenizers = tuple(tokenizers)
         self.looks = 1 if second_look is None else 2
         """They have equal shares of alpha."""
@@ -84,6 +95,8 @@ class Detector:
         self._judge = Judge(alpha, self._issued, self.paper)
         self._whole = WholeTexts(self._judge, first_passes, markup_passes, len(keys) * self.looks)
         self._second_look = None if second_look is None else self._load_second_look(second_look)
+        self._tracer = None if ledger is None or self.paper else self._tracer_for(ledger)
+        self.ledger = ledger if self._tracer else None
         self.lists: Mapping[str, IdList] = {
             one.check.issued.digest: one.check.issued for one in first_passes if one.check.issued is not None
         }
@@ -116,6 +129,12 @@ class Detector:
             from blockmark.second_look import SecondLook
         return SecondLook(model, self._judge, self._first_passes)
 
+    def _tracer_for(self, ledger: "Ledger") -> "Tracer":
+        from blockmark.ledger.tracing import Tracer
+
+        keys = {one.check.key.id: (one.check.key, one.reader.tokenizer) for one in self._first_passes}
+        return Tracer(ledger.database, keys, self._issued)
+
     def decoy(self) -> "Detector":
         """Returns a detector with the same settings and lists under new random keys, so all that it flags is false."""
         keyring = Keyring(
@@ -134,15 +153,16 @@ class Detector:
             raise InputError("bad_content", "detect_batch takes a list of texts; use detect for one")
         given = list(contents)
         results = self.first_looks(given)
-        if self._second_look is None:
+        if self._second_look is None and self._tracer is None:
             return results
-        return [
-            self.look_again(content, result) if self.in_doubt(result) else result
-            for content, result in zip(given, results, strict=True)
-        ]
+        for index in [index for index, result in enumerate(results) if result.p_value < 1]:
+            content, result = given[index], results[index]
+            result = self.look_again(content, result) if self.in_doubt(result) else result
+            results[index] = self.trace(result, Excerpt.of(content, result)) if self.traces(result) else result
+        return results
 
     def first_looks(self, contents: Iterable[Content]) -> list[Result]:
-        """Does what `detect_batch` does, but leaves any second look to the caller."""
+        """Does what `detect_batch` does, but leaves any second look and the ledger to the caller."""
         checked = [self.check(content) for content in contents]
         texts = [content for content in checked if isinstance(content, str)]
         if len(texts) == len(checked):
@@ -162,7 +182,18 @@ class Detector:
             raise ConfigError("this detector has no model for a second look; pass second_look=MODEL")
         return self._second_look.result(check_content(head_of(content), NO_TOKEN), first)
 
-    def stream(self) -> "Stream":
+    def traces(self, result: Result) -> bool:
+        """Tells whether this result is to be looked up in the ledger."""
+        return result.key_id is not None and self._tracer is not None
+
+    def trace(self, result: Result, excerpt: Excerpt | None, seconds: float = TRACE_SECONDS) -> Result:
+        """Returns a flagged result with its account and receipt.
+
+        The receipt is pending if the text has no `excerpt` yet, or if the ledger does not answer within `seconds`.
+        """
+        return self._tracer.trace(result, excerpt, seconds) if self._tracer else result
+
+    def stream(self) -> Stream:
         return Stream(self)
 
     def pool(self, state: bytes, post: Content) -> tuple[Result, bytes]:
@@ -170,6 +201,17 @@ class Detector:
 
         The state starts empty, and stays small. Alpha holds for the author.
         """
+        result, state = self.add_to_pool(state, post)
+        return self.trace_pool(result), state
+
+    def trace_pool(self, result: Result, seconds: float = TRACE_SECONDS) -> Result:
+        """Gives a pool's result the account of its id. It has no one text, and so no receipt."""
+        if result.payload is None or self._tracer is None:
+            return result
+        return msgspec.structs.replace(self.trace(result, None, seconds), receipt=None)
+
+    def add_to_pool(self, state: bytes, post: Content) -> tuple[Result, bytes]:
+        """Does what `pool` does, but leaves the ledger to the caller."""
         if not self.pools:
             raise ConfigError("pooling needs a weave key; run `blockmark keygen --scheme weave`")
         content, readings = self.check(post), []
@@ -300,6 +342,15 @@ class Detector:
         return readings
 
 
+def _issued_under(keyring: Keyring, payloads: Payloads | None, ledger: "Ledger | None") -> Issued:
+    issued = Issued(payloads, keyring)
+    try:
+        return issued.with_ledger(ledger.lists(keyring)) if ledger else issued
+    except LedgerError as error:
+        _log.warning("%s; detecting without its list of ids", error)
+        return issued
+
+
 def _list_digest(check: Check) -> str:
     return "" if check.issued is None else check.issued.digest
 
@@ -315,33 +366,3 @@ def _no_weaker_than(earlier: Reading, reading: Reading) -> Reading:
     return (
         reading if reading.evidence >= earlier.evidence else earlier.followed_by_nothing(reading.tokens, reading.blocks)
     )
-
-
-class Stream:
-    """One text that arrives in pieces, in order. The final result does not depend on how it was cut."""
-
-    def __init__(self, detector: Detector) -> None:
-        self._detector = detector
-        self._progress = detector.open()
-        self._head: str | list[int] = ""
-        """As much of the text as a second look would read."""
-        self.result = UNREAD
-        """The result as of the last completed block."""
-
-    def feed(self, piece: Content) -> Result:
-        """Adds the next characters or token ids, and returns `result`."""
-        if self.result.final:
-            raise InputError("stream_closed", "the stream is closed")
-        checked = self._detector.check(piece)
-        if results := self._detector.advance(self._progress, checked):
-            self.result = results[-1]
-        if self._detector.looks > 1 and len(checked):
-            self._head = longer_head(self._head, checked if isinstance(checked, str) else head_of(checked).tolist())
-        return self.result
-
-    def close(self) -> Result:
-        if not self.result.final:
-            self.result = self._detector.advance(self._progress, "", final=True)[-1]
-            if self._detector.in_doubt(self.result):
-                self.result = self._detector.look_again(self._head, self.result)
-        return self.result

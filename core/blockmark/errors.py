@@ -3,9 +3,10 @@
 from typing import Literal
 
 ErrorCode = Literal[
-    "bad_content", "bad_csv", "bad_encoding", "bad_field", "bad_json", "bad_payload", "bad_record", "bad_tokens",
-    "conflicting_piece", "empty_prompt", "internal_error", "late_piece", "missing_id", "missing_text",
-    "mixed_content", "prompt_too_long", "stream_closed", "too_large", "unreadable", "unsupported_format", "wrong_key",
+    "bad_account", "bad_content", "bad_csv", "bad_encoding", "bad_field", "bad_json", "bad_payload", "bad_record",
+    "bad_tokens", "conflicting_piece", "empty_prompt", "internal_error", "late_piece", "missing_id", "missing_text",
+    "mixed_content", "out_of_ids", "prompt_too_long", "stream_closed", "too_large", "unreadable", "unsupported_format",
+    "wrong_key",
 ]  # fmt: skip
 
 
@@ -15,6 +16,10 @@ class BlockmarkError(ValueError):
 
 class ConfigError(BlockmarkError):
     """A keyring, tokenizer, option or decoding mode that cannot be used."""
+
+
+class LedgerError(BlockmarkError):
+    """The ledger cannot be used at the moment. The same call may work later."""
 
 
 class InputError(BlockmarkError):

@@ -1,9 +1,11 @@
 """The payloads that each issuer has handed out, and their labels."""
 
+import copy
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from blockmark.errors import ConfigError
 from blockmark.id_list import IdList
@@ -34,13 +36,28 @@ class Issued:
         for issuer, given in _by_issuer(payloads, keyring).items():
             self.lists[issuer] = _checked_list(given, _payload_count(issuer, keyring))
             self._labels[issuer] = _checked_labels(given) if isinstance(given, Mapping) else {}
+        self._given = self.lists
+        self._in_ledger: frozenset[str] = frozenset()
+
+    def with_ledger(self, lists: Mapping[str, NDArray[Any]]) -> Self:
+        """Returns these lists joined with a ledger's. Whether one of its issuers' ids is named is then up to it."""
+        joined = copy.copy(self)
+        joined.lists, joined._in_ledger = dict(self._given), frozenset(lists)
+        for issuer, payloads in lists.items():
+            given = self._given[issuer].below(_MOST_PAYLOADS) if issuer in self._given else np.empty(0, np.uint64)
+            joined.lists[issuer] = IdList(np.concatenate([given, payloads.astype(given.dtype)]))
+        return joined
+
+    def was_given(self, issuer: str, payload: int) -> bool:
+        """Tells whether the payload is on a list other than a ledger's."""
+        return issuer in self._given and payload in self._given[issuer]
 
     def label(self, issuer: str, payload: int) -> str | None:
         return self._labels.get(issuer, {}).get(payload)
 
     def lacks(self, issuer: str, payload: int) -> bool:
         """Tells whether the issuer has a list, and this payload is not on it."""
-        return issuer in self.lists and payload not in self.lists[issuer]
+        return issuer in self.lists and issuer not in self._in_ledger and payload not in self.lists[issuer]
 
 
 def _by_issuer(payloads: Any, keyring: Keyring) -> Mapping[str, IssuerPayloads]:

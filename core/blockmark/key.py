@@ -20,6 +20,7 @@ DEMO_SECRETS = (
     hashlib.sha256(b"blockmark second demo key: public, never for real use").digest(),
 )
 MAX_ISSUER_LENGTH = 64
+MAX_ACCOUNT_LENGTH = 512
 
 Status = Literal["staged", "active", "retired", "revoked"]
 
@@ -83,6 +84,15 @@ def check_payload(payload: object, count: int) -> int:
     if isinstance(payload, bool) or not isinstance(payload, Integral) or not 0 <= int(payload) < count:
         raise InputError("bad_payload", f"payload must be a whole number from 0 to {count - 1}, not {payload!r}")
     return int(payload)
+
+
+def check_account(account: object) -> str:
+    """Returns the account, or raises InputError. It is not quoted, since it may be a person's name."""
+    if not isinstance(account, str) or not 0 < len(account) <= MAX_ACCOUNT_LENGTH:
+        raise InputError("bad_account", f"an account must be a string of 1 to {MAX_ACCOUNT_LENGTH} characters")
+    if account.encode(errors="ignore").decode() != account:
+        raise InputError("bad_account", "an account must be valid Unicode, and this one has a lone surrogate")
+    return account
 
 
 def check_issuer(name: str) -> str:

@@ -5,6 +5,16 @@ from typing import Literal
 import msgspec
 
 Verdict = Literal["watermarked", "pending", "not_detected", "too_short"]
+Receipt = Literal["confirmed", "altered", "unconfirmed", "pending"]
+
+
+class Generation(msgspec.Struct, frozen=True, gc=False):
+    """What the receipt that matches a text says."""
+
+    time: str
+    model: str
+    payload: int
+    other_accounts: int
 
 
 class Result(msgspec.Struct, frozen=True, gc=False):
@@ -26,6 +36,10 @@ class Result(msgspec.Struct, frozen=True, gc=False):
     spans: tuple[tuple[int, int], ...]
     issuer: str | None = None
     second_look: bool = False
+    account: str | None = None
+    receipt: Receipt | None = None
+    changes: tuple[tuple[int, int], ...] = ()
+    generation: Generation | None = None
 
 
 UNREAD = Result(

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -17,6 +17,9 @@ from blockmark.marking import Session, marking
 from blockmark.marking.transformers_adapter import end_tokens_of, temperature_of
 from blockmark.text.decoder import Decoder
 from blockmark.text.tokenizer import Tokenizer, load_tokenizer
+
+if TYPE_CHECKING:
+    from blockmark.ledger import Ledger
 
 # Called with a prompt's place in the batch, its next token and the text which that token completes.
 # A token of None means that the text has ended, and comes with whatever text was still held back.
@@ -125,9 +128,11 @@ class Generator:
         keyring: Keyring | None,
         payloads: Sequence[int] = (0,),
         on_token: OnToken | None = None,
+        ledger: "Ledger | None" = None,
     ) -> list[str]:
         """Returns the continuations of encoded prompts: marked, or unmarked if `keyring` is None."""
-        return self.run(prompts, marking(keyring, payloads, tokenizer=self.name) if keyring else {}, on_token)
+        arguments = marking(keyring, payloads, tokenizer=self.name, ledger=ledger) if keyring else {}
+        return self.run(prompts, arguments, on_token)
 
     def run(
         self, prompts: Sequence[list[int]], arguments: dict[str, Any], on_token: OnToken | None = None

@@ -5,7 +5,7 @@ import functools
 import math
 import secrets
 from collections.abc import Iterable
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -15,9 +15,13 @@ from blockmark.keys import Key, Keyring
 from blockmark.marking import biasing
 from blockmark.marking.biasing import Logits
 from blockmark.marking.growing import GrowingText
+from blockmark.marking.recording import Recording
 from blockmark.schemes.base import BiasMarker, Context, Marker, SamplingMarker, Turn
 from blockmark.text.reader import Reader, reader_for
 from blockmark.text.tokenizer import Tokenizer, find_tokenizer, load_tokenizer
+
+if TYPE_CHECKING:
+    from blockmark.ledger import Ledger
 
 # The position whose random numbers give a text its salt.
 _BEFORE_TEXT = (1 << 63) - 1
@@ -81,6 +85,7 @@ class Session:
         self._end_tokens = np.fromiter(end_tokens, np.intp)
         self._randomness = _Randomness(secrets.randbits(128) if seed is None else seed)
         self._history = self._new_history()
+        self._recording: Recording | None = None
 
     @classmethod
     def create(
@@ -92,16 +97,28 @@ class Session:
         temperature: float = 1.0,
         end_tokens: Iterable[int] = (),
         seed: int | None = None,
+        account: str | None = None,
+        ledger: "Ledger | None" = None,
+        model: str | None = None,
     ) -> Self:
         """Starts a session under the newest active key for `tokenizer`, the model's folder or hub name.
 
         `temperature` is the request's, with 0 for any greedy decoding. `end_tokens` are those that end its text.
-        `seed` makes `pick` repeatable, and fixes the salt.
+        `seed` makes `pick` repeatable, and fixes the salt. With a `ledger`, an `account` may take the payload's place,
+        and the generation gets a receipt. That names the `model`, or else the tokenizer.
         """
+        if account is not None and (ledger is None or payload):
+            raise ConfigError("an account needs a ledger, and takes the place of a payload")
         loaded = load_tokenizer(tokenizer)
         key = keyring.marking_key(loaded.ref.fingerprint)
         mark = _mark_for(key, loaded)
-        return cls(mark, key.check_payload(payload), temperature=temperature, end_tokens=end_tokens, seed=seed)
+        session = cls(mark, key.check_payload(payload), temperature=temperature, end_tokens=end_tokens, seed=seed)
+        if ledger:
+            recording = Recording(
+                ledger, key, loaded, account=account, payload=session.payload, model=model or tokenizer
+            )
+            session._recording, session.payload = recording, recording.payload
+        return session
 
     def pick(self, tokens: ArrayLike, logits: ArrayLike, *, candidates: ArrayLike | None = None) -> int:
         """Draws the token that follows `tokens`, which are the generated ones without the prompt.
@@ -123,8 +140,12 @@ class Session:
         rng = self._randomness.at(len(history.written))
         assert history.turn is not None
         if history.turn.context in history.used_contexts:  # marking it again would repeat the choice, and loop
-            return int(rng.choice(offered, p=chances))
-        return sampler.pick(self.payload, history.turn, offered, chances, rng)
+            token = int(rng.choice(offered, p=chances))
+        else:
+            token = sampler.pick(self.payload, history.turn, offered, chances, rng)
+        if self._recording:
+            self._recording.note(history.written, token, -math.log(chances[offered == token].sum()))
+        return token
 
     def bias(self, tokens: ArrayLike, logits: ArrayLike, *, candidates: ArrayLike | None = None) -> Logits:
         """Returns what to add to the logits that follow `tokens`, which are the generated ones without the prompt.
@@ -137,7 +158,10 @@ class Session:
             raise ConfigError(f"key {self.key_id} marks by drawing the token: call `pick`, not `bias`")
         logits, candidates = _as_rows(logits, candidates)
         best = _place_of_best(logits)
-        favoured = biaser.favoured(self.payload, self._follow(tokens).text.tokens)
+        history = self._follow(tokens)
+        if self._recording:
+            self._recording.note(history.written)
+        favoured = biaser.favoured(self.payload, history.text.tokens)
         # Padding makes logits wider than the vocabulary, and unused added tokens make them narrower.
         if candidates is None:
             bias = biasing.favour(favoured[: len(logits)], biaser.delta, self._temperature)
@@ -151,6 +175,14 @@ class Session:
             ends = _places_of(self._end_tokens, candidates, len(logits))
             biasing.keep_chance_of_ending(bias, logits, best=best, ends=ends, temperature=self._temperature)
         return bias
+
+    def finish(self, tokens: ArrayLike) -> None:
+        """Gives the ledger, if there is one, the receipt for these generated tokens. It does not wait for that.
+
+        Only the first call counts. A session that is dropped without one records the last tokens that it knew.
+        """
+        if self._recording:
+            self._recording.finish(_as_tokens(tokens))
 
     def copy(self) -> Self:
         """Returns an independent session in the same state, for trying a draft without a replay afterwards."""
@@ -168,9 +200,7 @@ class Session:
         return _History(self._mark, sampler.first_turn(self._randomness.at(_BEFORE_TEXT)) if sampler else None)
 
     def _follow(self, tokens: ArrayLike) -> "_History":
-        written = np.array(tokens, np.int64)
-        if written.ndim != 1:
-            raise ConfigError(f"tokens must be one row of ids, not an array of shape {written.shape}")
+        written = _as_tokens(tokens)
         if not written.tobytes().startswith(self._history.written.tobytes()):
             self._history = self._new_history()
         self._history.extend_to(written)
@@ -216,6 +246,13 @@ class _Randomness:
         self._start["state"]["counter"][-1] = position
         self._rng.bit_generator.state = self._start
         return self._rng
+
+
+def _as_tokens(tokens: ArrayLike) -> NDArray[np.int64]:
+    written = np.array(tokens, np.int64)
+    if written.ndim != 1:
+        raise ConfigError(f"tokens must be one row of ids, not an array of shape {written.shape}")
+    return written
 
 
 def _as_rows(logits: ArrayLike, candidates: ArrayLike | None) -> tuple[Logits, NDArray[np.intp] | None]:

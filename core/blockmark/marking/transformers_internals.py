@@ -8,7 +8,7 @@ import inspect
 from typing import Any, NamedTuple
 
 import transformers
-from transformers import GenerationConfig, GenerationMixin, LogitsProcessor, Pipeline
+from transformers import GenerationConfig, GenerationMixin, LogitsProcessor, Pipeline, StoppingCriteria
 from transformers.generation import logits_process
 from transformers.generation.configuration_utils import BaseWatermarkingConfig, GenerationMode
 
@@ -73,6 +73,14 @@ def pipeline_call() -> PipelineCall | None:
     if variables is None or not isinstance(variables["inputs"], list):
         return None
     return PipelineCall(identity=variables["final_iterator"], prompts=len(variables["inputs"]))
+
+
+def watch_tokens(watcher: StoppingCriteria) -> None:
+    """Adds to the stopping criteria of the decoding loop that is running. Only they see a text's last token."""
+    variables = _variables_of(GenerationMixin, "_sample")
+    if variables is None:
+        raise _missing("call of _sample")
+    variables["stopping_criteria"].append(watcher)
 
 
 def insert_before_warpers(processor: LogitsProcessor) -> None:

@@ -73,7 +73,7 @@ class PlainVocabulary:
 
     def encode(self, texts: Sequence[str]) -> tuple[Tokens, list[int]]:
         """Returns a token for each piece of some folded texts, as `Tokenizer.encode` returns them."""
-        data, bounds = _joined([(text if text.isascii() else _lower(text)).encode() for text in texts])
+        data, bounds = _joined([(text if text.isascii() else lower(text)).encode() for text in texts])
         tokens, counts = np.empty(len(data), np.uint32), np.zeros_like(bounds)
         _split_all(data, bounds, self._slots, self._first_spelling, np.empty(LONGEST_PIECE, np.uint64), tokens, counts)
         return tokens[: counts[-1]].copy(), counts.tolist()
@@ -84,7 +84,8 @@ def plain_vocabulary(tokenizer: Tokenizer) -> PlainVocabulary:
     return PlainVocabulary(tokenizer)
 
 
-def _lower(text: str) -> str:
+def lower(text: str) -> str:
+    """Returns a folded text without its case."""
     text = text.casefold()
     for written, plain in _REPLACEMENTS.items():
         text = text.replace(written, plain)
@@ -93,7 +94,7 @@ def _lower(text: str) -> str:
 
 def _fold_token(raw: bytes) -> bytes:
     try:
-        return _lower(fold(raw.decode())[0]).encode()
+        return lower(fold(raw.decode())[0]).encode()
     except UnicodeDecodeError:  # it holds part of a character
         return raw
 

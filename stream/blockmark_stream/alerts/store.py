@@ -77,7 +77,9 @@ class Store:
             since, *place, alert.update.update_id.encode()
         ):
             return
-        query = "INSERT OR IGNORE INTO alerts (kind, name, time, body, alert_id) VALUES (?, ?, ?, ?, ?)"
+        # It comes again once its receipt is settled, and a replay must not undo that.
+        repeat = "NOTHING" if alert.update.result.receipt == "pending" else "UPDATE SET body = excluded.body"
+        query = f"INSERT INTO alerts (kind, name, time, body, alert_id) VALUES (?, ?, ?, ?, ?) ON CONFLICT DO {repeat}"
         self._execute(query, (*place, entry.body, alert.alert_id))
 
     def erase(self, subject: Subject) -> None:

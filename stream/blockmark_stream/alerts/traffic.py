@@ -29,7 +29,8 @@ class Traffic:
 
     def add(self, entries: Sequence[Entry]) -> None:
         for when, together in itertools.groupby(entries, lambda entry: entry.time):
-            self._count([update.result for update in finals_among(entry.record for entry in together)], when)
+            finals = finals_among(entry.record for entry in together)
+            self._count([update.result for update in finals if update.follow_up != "receipt"], when)
 
     def _count(self, finals: Sequence[Result], when: float) -> None:
         start = int(when // BUCKET_SECONDS * BUCKET_SECONDS)

@@ -40,8 +40,10 @@ def latest_of(store: Store, subject: Subject) -> Latest | None:
             before = latest[0]
             if update.revision < before.revision or update.update_id in history:
                 continue
-            if update.revision > before.revision or (before.result.final and not update.result.second_look):
+            if update.revision > before.revision or (before.result.final and not update.follow_up):
                 history = {}
+            if update.follow_up == "receipt":
+                row = row._replace(source=row.source or latest[1].source)
         history[update.update_id] = Point(update.result.tokens, update.result.p_value)
         latest = update, row
     return Latest(*latest, list(history.values())) if latest else None

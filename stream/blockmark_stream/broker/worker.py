@@ -7,12 +7,12 @@ import threading
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kafka import ConsumerRebalanceListener, KafkaConsumer, OffsetAndMetadata, TopicPartition
 from kafka.errors import KafkaError
 
-from blockmark import Detector, InputError, Keyring
+from blockmark import Detector, InputError, Keyring, LedgerError
 from blockmark.generation import Generator
 from blockmark_stream.broker.connection import Broker, BrokerError
 from blockmark_stream.broker.producer import Producer, StreamWriter
@@ -23,6 +23,9 @@ from blockmark_stream.records.events import Rejection
 from blockmark_stream.records.json_values import decode_record, elements
 from blockmark_stream.records.prompts import Prompt, read_prompt
 from blockmark_stream.records.updates import encode
+
+if TYPE_CHECKING:
+    from blockmark import Ledger
 
 TOKENS_PER_PIECE = 4
 _POLL_MILLISECONDS = 200
@@ -40,6 +43,7 @@ class WorkerOptions:
     batch_size: int
     payload: int
     send_tokens: bool
+    ledger: "Ledger | None" = None
 
 
 @dataclass
@@ -75,6 +79,7 @@ class Worker(ConsumerRebalanceListener):
         )
         self._revision = 0
         self._rebalances = 0
+        self._stop = threading.Event()
 
     def on_partitions_revoked(self, revoked: Iterable[TopicPartition]) -> None:
         self._rebalances += 1
@@ -84,12 +89,13 @@ class Worker(ConsumerRebalanceListener):
 
     def run(self, stop: threading.Event) -> None:
         """Returns once `stop` is set and the batch in hand is done."""
+        self._stop = stop
         self._consumer.subscribe([self._broker.topic("prompts")], listener=self)
         with contextlib.closing(self._consumer), self._producer, concurrent.futures.ThreadPoolExecutor(1) as model:
             while not stop.is_set():
                 try:
                     self._serve_batch(model)
-                except (KafkaError, BrokerError) as error:
+                except (KafkaError, BrokerError, LedgerError, InputError) as error:
                     if "Authorization" in str(error):
                         raise BrokerError(f"the broker refuses this user: {error}") from None
                     _log.error("the batch will be tried again, because of %s", error)
@@ -150,20 +156,19 @@ class Worker(ConsumerRebalanceListener):
             self._consumer.seek(TopicPartition(record.topic, record.partition), record.offset)
 
     def _read_prompts(self, records: list[Any], keyring: Keyring) -> list[Prompt]:
-        key, prompts = self._generator.key_in(keyring), []
+        key, options, read = self._generator.key_in(keyring), self._options, []
         for record in records:
             try:
                 value = decode_record(json_of(record.value or b""))
             except InputError as error:
                 value = error
             for item, origin in elements(value, origin_of(record)):
-                prompt = read_prompt(item, origin, self._generator, key, self._options.payload)
-                if isinstance(prompt, Rejection):
-                    self._producer.send_record(encode(prompt), origin.encode(), self._broker.topic("rejected"))
-                    self._metrics.rejections.labels(prompt.code).inc()
-                else:
-                    prompts.append(prompt)
-        return prompts
+                read.append(read_prompt(item, origin, self._generator, key, options.payload, options.ledger))
+        # Only now, since a ledger that is down has the records read again and again.
+        for rejection in (item for item in read if isinstance(item, Rejection)):
+            self._producer.send_record(encode(rejection), rejection.origin.encode(), self._broker.topic("rejected"))
+            self._metrics.rejections.labels(rejection.code).inc()
+        return [item for item in read if isinstance(item, Prompt)]
 
     def _committed(self, tp: TopicPartition) -> OffsetAndMetadata:
         return self._consumer.committed(tp, metadata=True) or OffsetAndMetadata(-1, "", -1)
@@ -194,7 +199,18 @@ class Worker(ConsumerRebalanceListener):
         size = self._options.batch_size
         for first in range(0, len(prompts), size):
             self._generate_batch(prompts[first : first + size], keyring, first_revision + first)
+            self._await_receipts()
         self._producer.flush()
+
+    def _await_receipts(self) -> None:
+        """So a ledger that is down makes prompts wait in Kafka, and never more than a batch of receipts in memory."""
+        while self._options.ledger:
+            try:
+                self._options.ledger.flush(seconds=1)
+                return
+            except LedgerError:
+                if self._stop.is_set():
+                    raise
 
     def _generate_batch(self, prompts: list[Prompt], keyring: Keyring, first_revision: int) -> None:
         texts = [
@@ -212,7 +228,8 @@ class Worker(ConsumerRebalanceListener):
                 text.tokens, text.characters = [], ""
 
         payloads = [prompt.payload for prompt in prompts]
-        made = self._generator.generate([prompt.tokens for prompt in prompts], keyring, payloads, on_token)
+        tokens = [prompt.tokens for prompt in prompts]
+        made = self._generator.generate(tokens, keyring, payloads, on_token, self._options.ledger)
         self._check_own_output(made, payloads, keyring)
 
     def _check_own_output(self, texts: list[str], payloads: list[int], keyring: Keyring) -> None:

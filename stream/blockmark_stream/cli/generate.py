@@ -1,9 +1,10 @@
 """`blockmark generate`."""
 
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -15,12 +16,14 @@ from blockmark_stream.records.events import Rejection
 from blockmark_stream.records.prompts import Prompt, read_prompt
 
 if TYPE_CHECKING:
+    from blockmark import Ledger
     from blockmark.generation import Generator
 
 
 @click.command()
 @options.keys
 @options.generation
+@options.recording
 @options.default_payload
 @options.batch_size
 @options.input_format
@@ -28,6 +31,7 @@ if TYPE_CHECKING:
 def generate(
     keys_path: Path,
     load_generator: Callable[[], "Generator"],
+    ledger: "Ledger | None",
     payload: int,
     batch_size: int,
     form: files.Format,
@@ -48,7 +52,8 @@ def generate(
     made = weak = unnamed = 0
     console = Console(stderr=True)
     columns = (TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn())
-    for batch, total in _batches(prompts, form, batch_size, generator, key, payload, rejections):
+    read = functools.partial(read_prompt, generator=generator, key=key, payload=payload, ledger=ledger)
+    for batch, total in _batches(prompts, form, batch_size, read, rejections):
         with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
             steps = generator.sampling.max_tokens
             task = progress.add_task(f"{made} of {total} texts", total=total * steps, completed=made * steps)
@@ -57,7 +62,10 @@ def generate(
                 keyring,
                 [prompt.payload for prompt in batch],
                 lambda *_, task=task: progress.advance(task),
+                ledger,
             )
+        if ledger:
+            ledger.flush()  # no text leaves before its receipt is stored
         made += len(texts)
         results = detector.detect_batch(texts)
         weak += sum(result.verdict != "watermarked" for result in results)
@@ -69,9 +77,10 @@ def generate(
             "Longer texts or a higher temperature carry more, and `detect --second-look` finds more",
             err=True,
         )
-    if unnamed:
+    if unnamed and not ledger:
         click.echo(
-            f"blockmark: {unnamed} of {made} texts show their mark, but are too short to name their id", err=True
+            f"blockmark: {unnamed} of {made} texts show their mark, but are too short to name their id",
+            err=True,
         )
     sys.exit(int(bool(rejections)))
 
@@ -80,9 +89,7 @@ def _batches(
     name: str,
     form: files.Format,
     size: int,
-    generator: "Generator",
-    key: Key,
-    payload: int,
+    check: Callable[[Any, str], Prompt | Rejection],
     rejections: list[Rejection],
 ) -> Iterator[tuple[list[Prompt], int]]:
     """Batches of good prompts, each with the number read so far. Bad ones go to `rejections`."""
@@ -90,7 +97,7 @@ def _batches(
     total = 0
     # A file is read whole, so that the progress bar knows the total and batches do not depend on reads.
     for items in chunks if files.is_live(name) else [[item for chunk in chunks for item in chunk]]:
-        read = [read_prompt(record, origin, generator, key, payload) for record, origin in items]
+        read = [check(record, origin) for record, origin in items]
         bad = [item for item in read if isinstance(item, Rejection)]
         write_rejections(bad)
         rejections += bad
@@ -105,12 +112,14 @@ def _write(batch: list[Prompt], texts: list[str], key: Key) -> None:
         write_lines(
             [
                 {"id": prompt.name, "text": text, "payload": prompt.payload, "key_id": key.id}
+                | ({"account": prompt.account} if prompt.account else {})
                 for prompt, text in zip(batch, texts, strict=True)
             ]
         )
         return
     for prompt, text in zip(batch, texts, strict=True):
-        click.secho(f"{printable(prompt.name)}  (id {prompt.payload}, key {key.id})", bold=True)
+        account = f"account {printable(prompt.account)}, " if prompt.account else ""
+        click.secho(f"{printable(prompt.name)}  ({account}id {prompt.payload}, key {key.id})", bold=True)
         click.echo(printable(text, keep="\n\t") + "\n")
 
 

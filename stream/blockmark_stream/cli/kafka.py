@@ -25,6 +25,7 @@ from blockmark_stream.records.prompts import check_prompt
 from blockmark_stream.web.access import Access
 
 if TYPE_CHECKING:
+    from blockmark import Ledger
     from blockmark.generation import Generator
 
 _NO_ACTIVE_KEY = "no active key can mark this model's output"
@@ -33,6 +34,7 @@ _NO_ACTIVE_KEY = "no active key can mark this model's output"
 @click.command()
 @options.keys
 @options.generation
+@options.recording
 @options.default_payload
 @options.batch_size
 @options.broker(required=True)
@@ -44,6 +46,7 @@ _NO_ACTIVE_KEY = "no active key can mark this model's output"
 def worker(
     keys_path: Path,
     load_generator: Callable[[], "Generator"],
+    ledger: "Ledger | None",
     payload: int,
     batch_size: int,
     broker: Broker,
@@ -79,11 +82,14 @@ def worker(
     metrics = WorkerMetrics()
     metrics.watch_keyring(keyrings, lambda keyring: [generator.key_in(keyring)])
     metrics.ready.set_function(lambda: keyrings.current is not None)
+    if ledger:
+        metrics.watch_ledger(lambda: ledger.problem is None)
+        metrics.waiting_receipts.set_function(lambda: ledger.waiting)
     if metrics_port is not None:
         serve_metrics_in_background(
             access, metrics_port, metrics.registry, lambda: None if keyrings.current else _NO_ACTIVE_KEY
         )
-    settings = WorkerOptions(group, batch_size, payload, send_tokens=events == "tokens")
+    settings = WorkerOptions(group, batch_size, payload, send_tokens=events == "tokens", ledger=ledger)
     Worker(broker, generator, keyrings, settings, metrics).run(stop)
 
 

@@ -12,9 +12,11 @@ import click
 
 from blockmark import ConfigError
 from blockmark.detector import DEFAULT_ALPHA
+from blockmark.marking.recording import RECEIPT_DAYS
 from blockmark_stream.broker.connection import DEFAULT_PARTITIONS, SASL_MECHANISMS, Broker
 from blockmark_stream.inputs.detectors import DetectorSource
 from blockmark_stream.inputs.files import FORMATS
+from blockmark_stream.inputs.ledgers import open_ledger
 from blockmark_stream.records.fields import Fields
 from blockmark_stream.step import Limits
 from blockmark_stream.web.access import Access
@@ -83,6 +85,9 @@ detection = bundle(
     ),
     option("--tokenizer", "tokenizers", multiple=True, help="A folder with a copy of a key's tokenizer."),
     option("--second-look", metavar="MODEL", help="A small language model that helps to judge texts left in doubt."),
+    option(
+        "--ledger", metavar="DB", help="A SQLite file or a PostgreSQL URL, for flagged texts' accounts and receipts."
+    ),
 )
 
 
@@ -130,6 +135,12 @@ _WRITING = (
 )
 generation = bundle("load_generator", _generator, *_WRITING)
 writing = bundle("writing", dict, *_WRITING)
+recording = bundle(
+    "ledger",
+    lambda ledger, receipt_days: open_ledger(ledger, receipt_days=receipt_days) if ledger else None,
+    option("--ledger", metavar="DB", help="A SQLite file or a PostgreSQL URL, which gives ids and keeps receipts."),
+    option("--receipt-days", default=RECEIPT_DAYS, help="How long a receipt is kept."),
+)
 default_payload = option("--payload", default=0, help="The id for prompts that name none.")
 batch_size = option("--batch-size", type=click.IntRange(1, 1024), default=16, help="Prompts generated at once.")
 

@@ -11,6 +11,7 @@ from blockmark_stream.broker.connection import Broker
 from blockmark_stream.cli import options
 from blockmark_stream.cli.options import bundle, option
 from blockmark_stream.inputs.detectors import DetectorSource
+from blockmark_stream.inputs.ledgers import LedgerLists
 from blockmark_stream.records.fields import Fields
 from blockmark_stream.step import Limits
 from blockmark_stream.web.access import Access
@@ -27,7 +28,7 @@ DEFAULT_PORT = 8470
     "--state",
     type=click.Path(file_okay=False, path_type=Path),
     default="blockmark-state",
-    help="With no broker, the folder for stream states and results.",
+    help="With no broker, the folder for stream states, results and the default ledger.",
 )
 @bundle(
     "retention",
@@ -73,7 +74,12 @@ def serve(
             from blockmark_stream.runners.kafka.faust_adapter import check_private_names
         check_private_names()
     options.log_progress()
+    if not (broker or source.ledger):
+        state.mkdir(mode=0o700, parents=True, exist_ok=True)
+        source.ledger = LedgerLists(str(state.resolve() / "ledger.sqlite"))
     step = LiveStep(source.follow(), decoy_share, limits, fields.passed)
+    if ledger := source.ledger:
+        step.metrics.watch_ledger(lambda: ledger.is_up)
     service = Service(
         step, fields, access, retention, DEFAULT_PORT if port is None and not broker else port, metrics_port
     )

@@ -7,6 +7,7 @@ from blockmark import ConfigError, Detector, Keyring
 from blockmark.detector import Rule
 from blockmark.issued import Issued
 from blockmark_stream.inputs.issued import read_issued
+from blockmark_stream.inputs.ledgers import LedgerLists, open_ledger
 from blockmark_stream.inputs.reloading import Lists, Reloading
 
 Labels = dict[int, str | None]
@@ -21,12 +22,14 @@ class DetectorSource:
         list_files: Sequence[Path],
         tokenizers: Sequence[str],
         second_look: str | None = None,
+        ledger: str | None = None,
     ) -> None:
         """Each of `single_payloads` and `list_files` may begin with its issuer's name and "="."""
         if single_payloads and list_files:
             raise ConfigError("give --payload or --payloads, not both")
         self.keys_paths, self._alpha, self._tokenizers = keys_paths, alpha, tokenizers
         self._second_look = second_look
+        self.ledger = LedgerLists(ledger) if ledger else None
         self._single_payloads = [_with_issuer(given) for given in single_payloads]
         self._list_files = [(None, str(path)) if path.exists() else _with_issuer(str(path)) for path in list_files]
         self._issued: Issued | None = None
@@ -35,6 +38,12 @@ class DetectorSource:
 
     def read_lists(self, keyring: Keyring) -> None:
         """Reads the issued lists afresh. If that fails, the last good ones stay."""
+        self._read_given_lists(keyring)
+        if self.ledger:
+            self.ledger.read(keyring)
+            self._issued = (self._issued or Issued(None, keyring)).with_ledger(self.ledger.lists)
+
+    def _read_given_lists(self, keyring: Keyring) -> None:
         by_issuer: dict[str | None, Labels] = {}
         for issuer, number in self._single_payloads:
             if not number.strip().isdecimal():
@@ -62,11 +71,13 @@ class DetectorSource:
             rule=rule,
             tokenizers=self._tokenizers,
             second_look=self._second_look,
+            ledger=open_ledger(self.ledger.location) if self.ledger else None,
         )
 
     def follow(self) -> Reloading[Detector]:
-        """Returns a detector that is built again whenever one of the files changes."""
+        """Returns a detector that is built again whenever one of the files or the ledger's list changes."""
         lists = Lists([Path(path) for _, path in self._list_files], self.read_lists)
+        lists = lists._replace(version=self.ledger.version) if self.ledger else lists
         return Reloading(self.keys_paths, self.build, lambda keyring: bool(keyring.detecting_keys()), lists)
 
 

@@ -53,7 +53,7 @@ class Layout(NamedTuple):
     """Whether plain text holds a record on each line, unless the format is given."""
 
 
-PROMPT_LAYOUT = Layout("prompt", "id", typed=("payload",), one_a_line=True)
+PROMPT_LAYOUT = Layout("prompt", "id", typed=("payload",), others=("account",), one_a_line=True)
 
 
 def event_layout(fields: Fields) -> Layout:

@@ -30,6 +30,8 @@ class Lists(NamedTuple):
 
     paths: Sequence[Path]
     read: Callable[[Keyring], None]
+    version: Callable[[], object] = lambda: None
+    """Changes with the lists that are in no file."""
 
 
 _NO_LISTS = Lists((), lambda _: None)
@@ -52,7 +54,7 @@ class Reloading(Following[T]):
         self._building = threading.Lock()
         # Each has its own thread, because a long list takes a while to read.
         self._key_watch = _Watch(paths, self._reload_keyrings, self._note_problems)
-        self._list_watch = _Watch(lists.paths, lambda: self._reload_lists(lists), self._note_problems)
+        self._list_watch = _Watch(lists.paths, lambda: self._reload_lists(lists), self._note_problems, lists.version)
         self._files = {path: Keyring.load(path) for path in paths}
         self._in_use = self._latest = Keyring.merged(self._files.values())
         lists.read(self._latest)
@@ -131,10 +133,16 @@ class Reloading(Following[T]):
 
 
 class _Watch:
-    """Calls `reload` whenever some files change. That returns what is wrong with them."""
+    """Calls `reload` whenever some files or a `version` change. That returns what is wrong with them."""
 
-    def __init__(self, paths: Sequence[Path], reload: Callable[[], list[str]], on_reload: Callable[[], None]) -> None:
-        self._paths, self._reload, self._on_reload = paths, reload, on_reload
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        reload: Callable[[], list[str]],
+        on_reload: Callable[[], None],
+        version: Callable[[], object] = lambda: None,
+    ) -> None:
+        self._paths, self._reload, self._on_reload, self._version = paths, reload, on_reload, version
         self._seen: list[object] | None = self._signatures()
         self.problems: list[str] = []
 
@@ -163,7 +171,7 @@ class _Watch:
                     _log.error("%s", problem)
 
     def _signatures(self) -> list[object]:
-        return [_signature_of(path) for path in self._paths]
+        return [*map(_signature_of, self._paths), self._version()]
 
 
 def _signature_of(path: Path) -> object:

@@ -13,6 +13,7 @@ from prometheus_client.registry import Collector
 
 from blockmark import Key, Result
 from blockmark.errors import ErrorCode
+from blockmark.result import Receipt
 from blockmark_stream.inputs.reloading import Following
 from blockmark_stream.records.events import AuthorPost, Batch
 from blockmark_stream.records.updates import Alert, Update
@@ -82,6 +83,9 @@ class _Metrics(abc.ABC):
         broken = Gauge("keyring_broken", "1 while the keyring or the issued list cannot be used.", **self._own)
         broken.set_function(lambda: keyring.broken)
 
+    def watch_ledger(self, is_up: Callable[[], bool]) -> None:
+        Gauge("ledger_up", "1 while the ledger answers.", **self._own).set_function(is_up)
+
     @abc.abstractmethod
     def _expect_key(self, key_id: str) -> None:
         """Starts the counters that have this key as a label."""
@@ -112,6 +116,9 @@ class ProcessorMetrics(_Metrics):
         looks = Counter("second_looks", "Second looks, by what they gave.", ["outcome"], **own)
         self._second_looks = {outcome: looks.labels(outcome) for outcome in ("watermarked", "not_detected", "failed")}
         self.second_look_seconds = Histogram("second_look_seconds", "The time of one.", buckets=_SECONDS, **own)
+        receipts = Counter("receipts", "Final results that have a receipt.", ["outcome"], **own)
+        self._receipts = {outcome: receipts.labels(outcome) for outcome in get_args(Receipt)}
+        self.pending_receipts = Gauge("receipts_pending", "Flagged posts whose receipt is not settled.", **own)
         self.disk_full = Gauge("disk_full", "1 while the stored state cannot grow.", **own)
         self.decoy_trials = Counter("decoy_trials", "Texts long enough to judge, scored under a decoy key.", **own)
         hits = Counter("decoy_hits", "Distinct ones with a p-value within the level.", ["level"], **own)
@@ -158,8 +165,15 @@ class ProcessorMetrics(_Metrics):
         self._second_looks[result.verdict if result else "failed"].inc()
         for alert in output.alerts:
             self._observe_alert(alert)
+            self.observe_receipts([alert.update.result])
+
+    def observe_receipts(self, results: Iterable[Result]) -> None:
+        for outcome in filter(None, map(operator.attrgetter("receipt"), results)):
+            self._receipts[outcome].inc()
 
     def _observe_alert(self, alert: Alert) -> None:
+        if alert.is_repeat:
+            return
         result = alert.update.result
         # An author's posts count as one text, so that a wave of short posts is a surge too.
         self._distinct.labels(result.key_id).inc(self._texts.is_new(result))
@@ -173,6 +187,7 @@ class ProcessorMetrics(_Metrics):
         counts = collections.Counter(map(operator.attrgetter("key_id", "verdict"), finals))
         for (key_id, verdict), count in counts.items():
             (self._verdicts.labels(key_id, verdict) if key_id else self._unflagged[verdict]).inc(count)
+        self.observe_receipts(finals)
         self._checked.inc(sum(result.blocks for result in finals))
         self._matched.inc(sum(result.blocks_matched for result in finals))
         for result in finals:
@@ -188,6 +203,7 @@ class WorkerMetrics(_Metrics):
         self._checks = Counter(
             "self_checks", "Texts generated, by what detecting them gave.", ["key", "outcome"], **own
         )
+        self.waiting_receipts = Gauge("receipts_unwritten", "Receipts that wait in memory for the ledger.", **own)
         self._ratios = Histogram("self_check_match_ratio", "Of those long enough to judge.", buckets=_RATIOS, **own)
 
     def _expect_key(self, key_id: str) -> None:

@@ -3,10 +3,12 @@
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from blockmark import InputError, Key
+from blockmark.key import check_account
 from blockmark_stream.records.events import Rejection
 from blockmark_stream.records.json_values import kind_of, read_name
 
 if TYPE_CHECKING:
+    from blockmark import Ledger
     from blockmark.generation import Generator
 
 # Far beyond any model's context, and small enough to tokenise at once.
@@ -17,10 +19,11 @@ class Prompt(NamedTuple):
     name: str
     tokens: list[int]
     payload: int
+    account: str | None = None
 
 
-def check_prompt(record: Any) -> tuple[str | None, str, int | None]:
-    """Returns a record's name, prompt and payload, as far as they can be checked without a model or a key."""
+def check_prompt(record: Any) -> tuple[str | None, str, int | None, str | None]:
+    """Returns a record's name, prompt, payload and account, as far as they can be checked without a model or key."""
     if isinstance(record, InputError):
         raise record
     if type(record) is not dict:
@@ -34,15 +37,26 @@ def check_prompt(record: Any) -> tuple[str | None, str, int | None]:
         payload = int(payload)
     if type(payload) not in (int, type(None)):
         raise InputError("bad_payload", f"'payload' must be a whole number, not {kind_of(payload)}")
-    return read_name(record.get("id"), "id"), text, payload
+    account = record.get("account")
+    if account is not None:
+        account = check_account(str(account) if type(account) is int else account)
+        if payload is not None:
+            raise InputError("bad_account", "a prompt has an 'account' or a 'payload', not both")
+    return read_name(record.get("id"), "id"), text, payload, account
 
 
-def read_prompt(record: Any, origin: str, generator: "Generator", key: Key, payload: int) -> Prompt | Rejection:
-    """Checks a record against the model and the key. `payload` is for a record that names none."""
+def read_prompt(
+    record: Any, origin: str, generator: "Generator", key: Key, payload: int, ledger: "Ledger | None"
+) -> Prompt | Rejection:
+    """Checks a record against the model and the key, and gets its account's id. `payload` is for one with neither."""
     name = None
     try:
-        name, text, own = check_prompt(record)
-        checked = key.check_payload(payload if own is None else own)
-        return Prompt(name or origin, generator.encode_prompt(text), checked)
+        name, text, own, account = check_prompt(record)
+        checked, tokens = key.check_payload(payload if own is None else own), generator.encode_prompt(text)
+        if ledger:
+            checked = ledger.owner_for(key, account, checked).payload
+        elif account is not None:
+            raise InputError("bad_account", "a prompt with an 'account' needs a ledger; give --ledger")
+        return Prompt(name or origin, tokens, checked, account)
     except InputError as error:
         return Rejection.of(error, origin, name)

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -15,12 +15,17 @@ encode = msgspec.json.Encoder().encode
 _NAME_FIELDS = {"post": b'"id"', "author": b'"author"'}
 _UPDATE = b'{%b:%b,%b,"revision":%d,"missing_pieces":%d,"incomplete":%b,"update_seq":%d,"update_id":"%b"%b}'
 
+# An update's id covers this many of its result's fields, from the first. The others follow from those, or the ledger.
+IDENTIFYING_FIELDS = Result.__struct_fields__.index("issuer")
+
+FollowUpKind = Literal["second_look", "receipt"]
+
 
 class Source(msgspec.Struct, gc=False):
     """Where a flagged text came from, so that its spans can be shown."""
 
     text: str | None
-    """A whole post's text, which is empty if the post was sent as tokens. None for a stream."""
+    """A whole post's text, empty if it was sent as tokens. None for a stream, or if an earlier update had it."""
     first_offset: int
     last_offset: int
 
@@ -41,10 +46,13 @@ class Update(msgspec.Struct, gc=False):
     """The user's own fields, which are copied from the events."""
     source: Source | None = None
     """Set for a flagged post. It is for runners, and is no part of the JSON."""
+    follow_up: FollowUpKind | None = None
+    """Why it comes after its post's final update."""
 
     def to_json(self) -> bytes:
         """The result's fields stand beside its own. Splicing them takes half the time of a joint dictionary."""
-        extra = self.passed if self.posts is None else {"posts": self.posts}
+        extra: dict[str, Any] | None = self.passed if self.posts is None else {"posts": self.posts}
+        extra = {**(extra or {}), "follow_up": self.follow_up} if self.follow_up else extra
         return _UPDATE % (
             _NAME_FIELDS[self.subject.kind],
             encode(self.subject.name),
@@ -68,10 +76,12 @@ class Erasure(msgspec.Struct, gc=False):
 
 
 class Alert(msgspec.Struct, gc=False):
-    """The update at which a subject was first flagged."""
+    """The update at which a subject was first flagged, or a later one that settles its receipt."""
 
     alert_id: str
     update: Update
+    is_repeat: bool = False
+    """Whether it is such a later one. That is no part of the JSON."""
 
     @property
     def subject(self) -> Subject:
@@ -97,6 +107,7 @@ class Envelope(msgspec.Struct):
     revision: int
     missing_pieces: int
     incomplete: bool
+    follow_up: FollowUpKind | None = None
 
 
 class _Heading(msgspec.Struct):

@@ -4,13 +4,12 @@ import asyncio
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from blockmark import Detector, Result
+from blockmark import Detector
 from blockmark_stream.inputs.reloading import Following
 from blockmark_stream.monitoring.decoy import Decoy
 from blockmark_stream.monitoring.metrics import ProcessorMetrics
 from blockmark_stream.records.events import Batch, lengths_in
-from blockmark_stream.step import Limits, Output, States, Step, doubts
-from blockmark_stream.step.formats import Doubt
+from blockmark_stream.step import Limits, Output, Patience, States, Step
 
 NO_KEY = "every key is revoked; add one with `blockmark keygen`"
 # Work on more than any of these takes long enough to be done on another thread, where it holds up nothing else.
@@ -42,6 +41,7 @@ class LiveStep:
         self._detectors, self._passed = detectors, passed
         self._last_detector = detectors.current
         self.limits = limits or Limits()
+        self.patience = Patience()
         self.metrics = ProcessorMetrics()
         self.metrics.watch_keyring(detectors, lambda detector: detector.keys)
         self._decoy = Decoy(detectors.current, decoy_share, self.metrics)
@@ -58,13 +58,8 @@ class LiveStep:
 
     def apply(self, states: States, batch: Batch, silence: float = 0.0, limits: Limits | None = None) -> Output:
         """A runner that is out of room passes tighter `limits`, which end the longest silent states."""
-        step = Step(self.detector, limits or self.limits, self._passed, queues_doubts=True)
+        step = Step(self.detector, limits or self.limits, self._passed, self.patience)
         output = step.apply(states, batch, silence)
         self.metrics.observe(batch, output)
         self._decoy.sample(batch, step.detector)
-        return output
-
-    def settle(self, states: States, name: str, doubt: Doubt, result: Result | None) -> Output:
-        output = doubts.settle(states, name, doubt, result)
-        self.metrics.observe_second_look(result, output)
         return output

@@ -13,7 +13,6 @@ import time
 from collections.abc import AsyncIterator, Callable, Sequence, Sized
 from typing import NamedTuple
 
-from blockmark import Result
 from blockmark_stream.alerts.database import Database, StorageError
 from blockmark_stream.alerts.retention import Retention
 from blockmark_stream.alerts.store import MAX_SHOWN_TEXT, Entry
@@ -21,8 +20,8 @@ from blockmark_stream.records.events import AuthorPost, Batch, Event, lengths_in
 from blockmark_stream.records.fields import Fields
 from blockmark_stream.records.subjects import Subject
 from blockmark_stream.records.updates import Erasure, Update
+from blockmark_stream.runners.follow_ups import Choose, Queue, Settle
 from blockmark_stream.runners.live import QUICK_BYTES, LiveStep, aside_unless, is_quick
-from blockmark_stream.runners.second_look import Waiting
 from blockmark_stream.step import Output, States
 from blockmark_stream.step.clock import Clock
 from blockmark_stream.web.backend import Acknowledgement, Backend, joined
@@ -112,23 +111,20 @@ class SqliteRunner(Backend):
             self._announce()
         return applied
 
-    async def next_doubt(self) -> Waiting | None:
+    async def queues(self, choose: Choose) -> list[tuple[Queue, Settle]]:
         try:
-            oldest = None if self.problem() else await self.call(lambda: self._sound_states().oldest_doubt())
+            queue = await self.call(lambda: choose(self._sound_states()))
         except StorageError:
-            return None
-        if oldest is None:
-            return None
-        name, doubt = oldest
+            return []
 
-        async def store(result: Result | None) -> None:
-            # If it cannot be stored, the doubt is restored from the file and looked at again.
+        async def settle(work: Callable[[States], Output]) -> None:
+            # If that cannot be stored, the posts are restored from the file and wait again.
             with contextlib.suppress(StorageError):
-                async with self._holding({name}):
-                    await self.call(self._turn, lambda states: self.step.settle(states, name, doubt, result))
+                async with self._holding({name for name, _ in queue.posts}):
+                    await self.call(self._turn, work)
                 self._announce()
 
-        return Waiting(doubt, store)
+        return [(queue._replace(posts=[]) if self.problem() else queue, settle)]
 
     @contextlib.asynccontextmanager
     async def _holding(self, names: set[str]) -> AsyncIterator[None]:
@@ -196,7 +192,6 @@ class SqliteRunner(Backend):
         self._keep(updates + alerts, store_states, adds=adds)
         self._states = states
         self.step.metrics.open_streams.set(len(states.open))
-        self.step.metrics.doubts.set(len(states.doubts))
         return Applied(output, bodies)
 
     def _sound_states(self) -> States:

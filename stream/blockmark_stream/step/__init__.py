@@ -1,4 +1,4 @@
-"""The step that every runner calls: records and states in, updates and changed states out. It does no I/O.
+"""The step that every runner calls: records and states in, updates and changed states out. It stores nothing.
 
 A batch goes through the streams, and then its finished posts go through their authors' pools. Each subject's updates
 depend on the order of the records, and not on how they were batched.
@@ -13,12 +13,13 @@ from blockmark_stream.records.events import AuthorPost, Batch, Event
 from blockmark_stream.step.formats import S
 from blockmark_stream.step.limits import Allowance, Limits
 from blockmark_stream.step.output import Evictable, Output
+from blockmark_stream.step.patience import Patience
 from blockmark_stream.step.pools import Pools
 from blockmark_stream.step.states import States
 from blockmark_stream.step.streams import Streams
 from blockmark_stream.step.table import Table
 
-__all__ = ["Limits", "Output", "States", "Step"]
+__all__ = ["Limits", "Output", "Patience", "States", "Step"]
 
 _NOTHING_STAYS = Allowance(seconds=-math.inf, states=0)
 
@@ -29,8 +30,8 @@ class Step:
     limits: Limits = field(default_factory=Limits)
     passed: Sequence[str] = ()
     """The names of the user's fields that are copied into updates."""
-    queues_doubts: bool = False
-    """Whether a post in doubt waits in the states for its second look. Otherwise it gets that at once."""
+    patience: Patience | None = None
+    """A service's. With it, a post waits in the states for a second look or a slow ledger. Without, the step waits."""
 
     def apply(self, states: States, batch: Batch, silence: float = 0.0) -> Output:
         """Lets `silence` seconds pass, and then applies a batch."""
@@ -39,7 +40,7 @@ class Step:
         turn.feed_streams(batch)
         turn.feed_pools()
         turn.end_pools(self.limits.authors)
-        turn.drop_excess_doubts()
+        turn.drop_excess_follow_ups()
         return turn.output
 
     def finish(self, states: States) -> Output:
@@ -57,8 +58,8 @@ class _Turn:
     def __init__(self, step: Step, states: States) -> None:
         self.output = Output()
         self._detector, self._limits, self._states = step.detector, step.limits, states
-        self._streams = Streams(step.detector, states, self.output, step.passed, queues_doubts=step.queues_doubts)
-        self._pools = Pools(step.detector, states, self.output)
+        self._streams = Streams(step.detector, states, self.output, step.passed, step.patience)
+        self._pools = Pools(step.detector, states, self.output, step.patience)
 
     def feed_streams(self, batch: Batch) -> None:
         states, limits = self._states, self._limits
@@ -111,10 +112,15 @@ class _Turn:
             for name, _ in states.closed.due(states.clock.now, self._limits.closed):
                 states.closed.remove(name)
 
-    def drop_excess_doubts(self) -> None:
-        for name, _ in self._states.doubts.due(self._states.clock.now, self._limits.doubts):
-            self._states.doubts.remove(name)
+    def drop_excess_follow_ups(self) -> None:
+        states = self._states
+        for name, _ in states.doubts.due(states.clock.now, self._limits.doubts):
+            states.doubts.remove(name)
             self.output.evicted["doubt"] += 1
+        for name, _ in states.claims.due(states.clock.now, self._limits.claims):
+            # One that has had its finding was only being checked again.
+            if states.claims.pop(name).published is None:
+                self.output.evicted["claim"] += 1
 
     def end_streams(self, allowance: Allowance) -> None:
         self._end(self._states.open, allowance, self._streams.close, "stream")

@@ -5,6 +5,7 @@ from typing import Literal, TypeVar
 import msgspec
 
 from blockmark import ConfigError, Result
+from blockmark.excerpt import Excerpt
 from blockmark.progress import Progress
 from blockmark.result import UNREAD
 from blockmark_stream.records.events import Content, Passed
@@ -45,6 +46,8 @@ class StreamState(State, array_like=True):
     head: Content = ""
     """Its start, kept for its author's pool or a second look until it ends."""
     updates: int = 0
+    excerpt: Excerpt | None = None
+    """Its latest text, kept for the ledger until it ends."""
 
 
 class AuthorState(State, array_like=True):
@@ -55,13 +58,14 @@ class AuthorState(State, array_like=True):
     """The checksums of the latest posts, to pass over repeats."""
 
 
-class Doubt(State, array_like=True):
-    """A finished post that waits for a second look. Most fields are those of its final update."""
+class FollowUp(State, array_like=True):
+    """A finished post that waits for a second look or its receipt. Most fields are those of its last update."""
 
-    head: Content = ""
-    """As much of its start as the second look reads."""
+    excerpt: Excerpt = msgspec.field(default_factory=Excerpt)
+    """What the second look reads, or what is compared with a receipt."""
     result: Result = UNREAD
     update_id: str = ""
+    """Both are without what the ledger adds."""
     update_seq: int = 0
     revision: int = 0
     missing_pieces: int = 0
@@ -69,7 +73,13 @@ class Doubt(State, array_like=True):
     passed: dict[str, bytes | None] = {}
     first_offset: int = -1
     alert_id: str = ""
-    """That which the first look would have given its alert."""
+    """That of its alert, raised or not."""
+    answers: int = 0
+    """How often the ledger has been asked about it, and has answered."""
+    due: float = 0.0
+    """When to ask again, by the wall clock."""
+    published: str | None = None
+    """The id of its last update, unless that one's receipt was pending."""
 
 
 class _Version(msgspec.Struct, array_like=True):

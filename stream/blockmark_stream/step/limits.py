@@ -9,6 +9,8 @@ from blockmark import ConfigError
 
 # A post that has waited this long for its second look keeps the first look's result.
 _DOUBT_SECONDS = 3600.0
+# One whose ledger has not answered for this long stays pending.
+_CLAIM_SECONDS, _CLAIM_BYTES = 86_400.0, 1 << 26
 
 
 class Allowance(NamedTuple):
@@ -30,6 +32,7 @@ class Limits:
     max_closed: int = 200_000
     max_authors: int = 100_000
     max_doubts: int = 1000
+    max_claims: int = 20_000
 
     def __post_init__(self) -> None:
         if not (self.idle_timeout > 0 and self.remember_closed > 0 and self.remember_authors > 0):
@@ -55,3 +58,7 @@ class Limits:
     @functools.cached_property
     def doubts(self) -> Allowance:
         return Allowance(_DOUBT_SECONDS, self.max_doubts)
+
+    @functools.cached_property
+    def claims(self) -> Allowance:
+        return Allowance(_CLAIM_SECONDS, self.max_claims, _CLAIM_BYTES)

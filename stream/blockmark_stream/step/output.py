@@ -11,7 +11,7 @@ from blockmark_stream.records.events import AuthorPost, Rejection
 from blockmark_stream.records.updates import Alert, Erasure, Update, finals_among
 
 # What can be ended before its time, for lack of room.
-Evictable = Literal["stream", "author", "alert", "doubt"]
+Evictable = Literal["stream", "author", "alert", "doubt", "claim"]
 
 _log = logging.getLogger(__name__)
 

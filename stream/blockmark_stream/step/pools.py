@@ -1,6 +1,7 @@
 """The second half of the step, for keys that pool: finished posts in, their authors' updates out."""
 
 import contextlib
+import functools
 
 import msgspec
 
@@ -8,18 +9,20 @@ from blockmark import Detector, InputError, Result
 from blockmark.result import UNREAD
 from blockmark_stream.records.events import AuthorPost, Content
 from blockmark_stream.records.subjects import Subject
-from blockmark_stream.records.updates import Alert, Erasure, Update, stable_id
+from blockmark_stream.records.updates import IDENTIFYING_FIELDS, Alert, Erasure, Update, stable_id
+from blockmark_stream.step.follow_ups import traced_id
 from blockmark_stream.step.formats import AuthorState
 from blockmark_stream.step.ordering import checksum
 from blockmark_stream.step.output import Output
+from blockmark_stream.step.patience import Patience
 from blockmark_stream.step.states import States
 
 _KNOWN_POSTS = 64
 
 
 class Pools:
-    def __init__(self, detector: Detector, states: States, output: Output) -> None:
-        self._detector, self._states, self._output = detector, states, output
+    def __init__(self, detector: Detector, states: States, output: Output, patience: Patience | None) -> None:
+        self._detector, self._states, self._output, self._patience = detector, states, output, patience
 
     def apply(self, post: AuthorPost) -> None:
         state = self._states.authors.get(post.author) or AuthorState()
@@ -44,18 +47,18 @@ class Pools:
         if result.verdict == "pending":
             short = result.tokens < self._detector.shortest
             result = msgspec.structs.replace(result, verdict="too_short" if short else "not_detected")
-        self._output.updates.append(_update(author, state, msgspec.structs.replace(result, final=True)))
+        self._output.updates.append(self._update(author, state, msgspec.structs.replace(result, final=True)))
 
     def _add(self, author: str, state: AuthorState, content: Content) -> None:
         digest = checksum(content)
         if digest in state.recent:
             return
-        result, state.evidence = self._detector.pool(state.evidence, content)
+        result, state.evidence = self._detector.add_to_pool(state.evidence, content)
         state.posts, state.tokens = state.posts + 1, result.tokens
         state.recent = [*state.recent[1 - _KNOWN_POSTS :], digest]
         if state.opening is None:
             state.opening = digest
-        self._output.updates.append(_update(author, state, result))
+        self._output.updates.append(self._update(author, state, result))
         if result.key_id:
             self._alert_under_new_keys(author, state, result)
 
@@ -65,12 +68,16 @@ class Pools:
         for result in (strongest, *others):
             if result.key_id and result.key_id not in state.alerted_keys:
                 alert_id = stable_id("author", author, state.opening, *state.alerted_keys)
-                self._output.alerts.append(Alert(alert_id, _update(author, state, result)))
+                self._output.alerts.append(Alert(alert_id, self._update(author, state, result)))
                 state.alerted_keys += (result.key_id,)
 
-
-def _update(author: str, state: AuthorState, result: Result) -> Update:
-    identifying = msgspec.structs.asdict(result)
-    del identifying["issuer"], identifying["second_look"]  # one follows from the key, and a pool has no other
-    update_id = stable_id("author", author, identifying, state.posts, state.recent[-1])
-    return Update(Subject("author", author), result, update_id, state.posts + result.final, posts=state.posts)
+    def _update(self, author: str, state: AuthorState, result: Result) -> Update:
+        identifying = dict(
+            zip(Result.__struct_fields__[:IDENTIFYING_FIELDS], msgspec.structs.astuple(result), strict=False)
+        )
+        update_id = stable_id("author", author, identifying, state.posts, state.recent[-1])
+        if self._detector.traces(result):
+            trace = functools.partial(self._detector.trace_pool, result)
+            result = self._patience.spend(trace) if self._patience else trace()
+            update_id = traced_id(update_id, result)
+        return Update(Subject("author", author), result, update_id, state.posts + result.final, posts=state.posts)

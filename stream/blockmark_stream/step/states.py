@@ -6,9 +6,9 @@ from typing import Any, Self
 
 from blockmark.issued import IdList
 from blockmark_stream.records.events import Batch, Event, streams_in
-from blockmark_stream.records.subjects import Subject
+from blockmark_stream.records.subjects import Kind, Subject
 from blockmark_stream.step.clock import Clock
-from blockmark_stream.step.formats import AuthorState, Doubt, StreamState, decode_state
+from blockmark_stream.step.formats import AuthorState, FollowUp, StreamState, decode_state
 from blockmark_stream.step.table import Table
 
 
@@ -19,12 +19,14 @@ class States:
         self.open = Table(StreamState, weigh=_held_bytes)
         self.closed = Table(StreamState)
         self.authors = Table(AuthorState)
-        self.doubts = Table(Doubt)
+        self.doubts = Table(FollowUp)
+        self.claims = Table(FollowUp, weigh=lambda claim: len(claim.excerpt.content))
+        self.follow_ups: dict[Kind, Table[FollowUp]] = {"doubt": self.doubts, "claim": self.claims}
         self.lists: dict[str, IdList] = {}
         """By digest, the short issued lists that open streams may have opened with."""
         self.clock = Clock()
         self._changed_lists: set[str] = set()
-        self._tables: tuple[Table[Any], ...] = (self.open, self.closed, self.authors, self.doubts)
+        self._tables: tuple[Table[Any], ...] = (self.open, self.closed, self.authors, self.doubts, self.claims)
 
     def __len__(self) -> int:
         return sum(len(table) for table in self._tables)
@@ -36,11 +38,6 @@ class States:
         own, other = (self.open, self.closed) if state.progress else (self.closed, self.open)
         other.remove(name)
         own.put(name, state)
-
-    def oldest_doubt(self) -> tuple[str, Doubt] | None:
-        name = next(iter(self.doubts), "")
-        doubt = self.doubts.get(name)
-        return None if doubt is None else (name, doubt)
 
     def keep_lists(self, lists: Mapping[str, IdList]) -> None:
         """Adds the lists that a stream is about to use, and then drops those that no open stream uses."""
@@ -62,8 +59,8 @@ class States:
             changes[Subject("post", name)] = self.open.encoded(name) or self.closed.encoded(name)
         for name in self.authors.changed:
             changes[Subject("author", name)] = self.authors.encoded(name)
-        for name in self.doubts.changed:
-            changes[Subject("doubt", name)] = self.doubts.encoded(name)
+        for kind, table in self.follow_ups.items():
+            changes |= {Subject(kind, name): table.encoded(name) for name in table.changed}
         self.forget_changes()
         return changes
 
@@ -80,8 +77,8 @@ class States:
                 self.put_stream(name, decode_state(data, StreamState))
             case "author", bytes(data):
                 self.authors.put(name, decode_state(data, AuthorState))
-            case "doubt", bytes(data):
-                self.doubts.put(name, decode_state(data, Doubt))
+            case "doubt" | "claim", bytes(data):
+                self.follow_ups[subject.kind].put(name, decode_state(data, FollowUp))
             case "list", bytes(data):
                 self.lists[name] = IdList.from_bytes(data)
             case "post", None:
@@ -89,8 +86,8 @@ class States:
                 self.closed.remove(name)
             case "author", None:
                 self.authors.remove(name)
-            case "doubt", None:
-                self.doubts.remove(name)
+            case "doubt" | "claim", None:
+                self.follow_ups[subject.kind].remove(name)
             case "list", None:
                 self.lists.pop(name, None)
 
@@ -118,11 +115,12 @@ class States:
                 # What is stored for it stays true until it is taken back.
                 self.open.changed.discard(name)
                 self.closed.changed.discard(name)
-        # Copies, since the second look goes on meanwhile.
-        for event in batch if self.doubts else ():
-            if type(event) is Event and (doubt := self.doubts.get(event.name)):
-                lent.doubts.put(event.name, doubt)
-        lent.doubts.changed.clear()
+        # These stay here too, since they are being worked off meanwhile.
+        for kind, table in self.follow_ups.items():
+            for event in batch if table else ():
+                if type(event) is Event and (waiting := table.get(event.name)):
+                    lent.follow_ups[kind].put(event.name, waiting)
+            lent.follow_ups[kind].changed.clear()
         return lent
 
     def take_back(self, lent: Self) -> None:
@@ -134,8 +132,9 @@ class States:
                 self.put_stream(name, state)
             else:
                 self.closed.changed.add(name)
-        for name in sorted(lent.doubts.changed):
-            self.restore(Subject("doubt", name), lent.doubts.encoded(name))
+        for kind, table in lent.follow_ups.items():
+            for name in sorted(table.changed):
+                self.restore(Subject(kind, name), table.encoded(name))
 
 
 def _held_bytes(state: StreamState) -> int:

@@ -1,34 +1,35 @@
 """The first half of the step: whole posts and the pieces of streams in, updates and finished posts out."""
 
+import functools
 from collections.abc import Sequence
 
 import msgspec
 
 from blockmark import Detector, InputError, Result
 from blockmark.content import head_of, longer_head
-from blockmark_stream.records.events import AuthorPost, Content, Event, Passed
+from blockmark.excerpt import Excerpt
+from blockmark_stream.records.events import AuthorPost, Event, Passed
 from blockmark_stream.records.subjects import Subject
-from blockmark_stream.records.updates import Alert, Erasure, Source, Update, stable_id
-from blockmark_stream.step.doubts import drop_outdated
-from blockmark_stream.step.formats import Doubt, StreamState
+from blockmark_stream.records.updates import IDENTIFYING_FIELDS, Alert, Erasure, Source, Update, stable_id
+from blockmark_stream.step.follow_ups import drop_outdated, held_back, may_change, traced_id
+from blockmark_stream.step.formats import FollowUp, StreamState
 from blockmark_stream.step.ordering import Piece, checksum
 from blockmark_stream.step.output import Output, TextChange, TextPiece
+from blockmark_stream.step.patience import Patience
 from blockmark_stream.step.states import States
-
-# An update's id covers this many of its result's fields, from the first. The later ones follow from those.
-_IDENTIFYING_FIELDS = Result.__struct_fields__.index("issuer")
+from blockmark_stream.step.table import Table
 
 
 class Streams:
     def __init__(
-        self, detector: Detector, states: States, output: Output, passed: Sequence[str], *, queues_doubts: bool
+        self, detector: Detector, states: States, output: Output, passed: Sequence[str], patience: Patience | None
     ) -> None:
         self._detector, self._states, self._output, self._passed = detector, states, output, passed
-        self._queues_doubts = queues_doubts
+        self._patience = patience
 
     def apply(self, event: Event, result: Result | None) -> None:
         """Applies one event. `result` is the first look at a whole post, if it has been scored already."""
-        if self._states.doubts and (event.deleted or event.seq is None):
+        if (self._states.doubts or self._states.claims) and (event.deleted or event.seq is None):
             drop_outdated(self._states, event)
         if event.deleted:
             self._erase(event)
@@ -49,15 +50,19 @@ class Streams:
 
     def _whole_post(self, event: Event, result: Result) -> None:
         content, in_doubt = checksum(event.content), self._detector.in_doubt(result)
-        if in_doubt and not self._queues_doubts:
+        if in_doubt and not self._patience:
             result = self._detector.look_again(event.content, result)
         # It is numbered as if each block had had an update.
         update = self._update(event.name, result, event.revision, content, event.passed, number=result.blocks + 1)
         if result.verdict == "watermarked":
             update.source = Source(event.content if isinstance(event.content, str) else "", event.offset, event.offset)
-            self._alert(update, content)
-        if in_doubt and self._queues_doubts:
-            self._queue(update, head_of(event.content), (event.offset, event.offset), content)
+            alert_id = _alert_id(update, content)
+            if self._detector.traces(result):
+                self._trace(update, Excerpt.of(event.content, result), (event.offset, event.offset), alert_id)
+            self._alert(Alert(alert_id, update))
+        if in_doubt and self._patience:
+            head = Excerpt(head_of(event.content))
+            self._queue(self._states.doubts, update, head, (event.offset, event.offset), _alert_id(update, content))
         if event.author and event.content and self._detector.pools:
             self._output.posts.append(AuthorPost(event.author, head_of(event.content)))
         if event.revision and (state := self._states.stream(event.name)) and event.revision > state.revision:
@@ -98,7 +103,9 @@ class Streams:
         drop_outdated(self._states, event)
         self._states.keep_lists(self._detector.lists)
         self._output.texts[event.name] = TextChange(replaces=True)
-        return StreamState(revision=event.revision, progress=self._detector.open(), first_offset=event.offset)
+        state = StreamState(revision=event.revision, progress=self._detector.open(), first_offset=event.offset)
+        state.excerpt = Excerpt() if self._detector.ledger else None
+        return state
 
     def _score_ready_pieces(self, name: str, state: StreamState, *, give_up: bool) -> None:
         for piece in state.order.take(give_up=give_up):
@@ -107,6 +114,8 @@ class Streams:
                 state.opening = state.checksum
             if piece.content and (state.author or self._detector.looks > 1):
                 state.head = longer_head(state.head, piece.content)
+            if state.excerpt:
+                state.excerpt.add(piece.content, flagged=bool(state.alerted_keys))
             self._advance(name, state, piece, incomplete=state.order.missing > 0)
 
     def _advance(self, name: str, state: StreamState, piece: Piece, *, incomplete: bool) -> None:
@@ -116,7 +125,7 @@ class Streams:
         )
         for result in results:
             in_doubt = state.progress.looks > 1 and self._detector.in_doubt(result)
-            if in_doubt and not self._queues_doubts:
+            if in_doubt and not self._patience:
                 result = self._detector.look_again(state.head, result)
             state.updates += 1
             update = self._update(
@@ -130,15 +139,30 @@ class Streams:
                 incomplete=incomplete,
             )
             if result.key_id:
-                update.source = Source(None, state.first_offset, state.offset)
-                # An alert under a key that has been revoked since stands for nothing.
-                if not any(key.id in state.alerted_keys for key in self._detector.keys):
-                    self._alert(update, state.opening, *state.alerted_keys)
-                    state.alerted_keys += (result.key_id,)
-            if in_doubt and self._queues_doubts:
-                self._queue(update, state.head, (state.first_offset, state.offset), state.opening, *state.alerted_keys)
+                self._flag(state, update, result.key_id)
+            if in_doubt and self._patience:
+                alert_id = _alert_id(update, state.opening, *state.alerted_keys)
+                self._queue(
+                    self._states.doubts, update, Excerpt(state.head), (state.first_offset, state.offset), alert_id
+                )
         if piece.final:
             state.progress = None
+
+    def _flag(self, state: StreamState, update: Update, key_id: str) -> None:
+        """Raises a stream's alert at its first flagged update, and again if its last one settles the receipt."""
+        result, offsets = update.result, (state.first_offset, state.offset)
+        update.source = Source(None, *offsets)
+        # An alert under a key that has been revoked since stands for nothing.
+        is_first = not any(key.id in state.alerted_keys for key in self._detector.keys)
+        if is_first:
+            state.alerted_keys += (key_id,)
+        alert_id = _alert_id(update, state.opening, *state.alerted_keys[:-1])
+        if self._detector.traces(result):
+            self._trace(
+                update, state.excerpt.around(result) if state.excerpt and result.final else None, offsets, alert_id
+            )
+        if is_first or update.result.receipt not in (None, "pending"):
+            self._alert(Alert(alert_id, update, is_repeat=not is_first))
 
     def _update(
         self,
@@ -154,7 +178,7 @@ class Streams:
     ) -> Update:
         """Adds an update to the output. Its id covers the content, so two texts under one name never share one."""
         copied = self._copies(passed) if self._passed else []
-        identifying = msgspec.structs.astuple(result)[:_IDENTIFYING_FIELDS]
+        identifying = msgspec.structs.astuple(result)[:IDENTIFYING_FIELDS]
         update_id = stable_id(name, identifying, revision, content_checksum, missing, incomplete, copied)
         update = Update(Subject("post", name), result, update_id, number, revision, missing, incomplete)
         if copied:
@@ -167,20 +191,37 @@ class Streams:
             return [None] * len(self._passed)
         return [msgspec.Raw(value) if value else None for value in passed]
 
-    def _alert(self, update: Update, *distinguishing: object) -> None:
+    def _alert(self, alert: Alert) -> None:
         # The paper's rule flags a tenth of all unmarked texts, so it must never accuse anyone.
         if not self._detector.paper:
-            self._output.alerts.append(Alert(_alert_id(update, *distinguishing), update))
+            self._output.alerts.append(alert)
 
-    def _queue(self, update: Update, head: Content, offsets: tuple[int, int], *distinguishing: object) -> None:
-        """Keeps a post for a second look, unless a later revision or record of it is waiting already."""
-        if self._states.doubts.get(update.subject.name):
+    def _trace(self, update: Update, excerpt: Excerpt | None, offsets: tuple[int, int], alert_id: str) -> None:
+        """Gives a flagged update its account and receipt. In a service, a finished post may have to wait for those."""
+        result, detector = update.result, self._detector
+        # A stream that opened with no ledger has kept no text.
+        unknown = result.final and excerpt is None
+        trace = (
+            functools.partial(detector.trace_pool, result)
+            if unknown
+            else functools.partial(detector.trace, result, excerpt)
+        )
+        shown = held_back(result, self._patience.spend(trace)) if self._patience else trace()
+        if self._patience and excerpt and may_change(shown):
+            self._queue(self._states.claims, update, excerpt, offsets, alert_id)
+        update.result, update.update_id = shown, traced_id(update.update_id, shown)
+
+    def _queue(
+        self, table: Table[FollowUp], update: Update, excerpt: Excerpt, offsets: tuple[int, int], alert_id: str
+    ) -> None:
+        """Keeps a post for one more update, unless a later revision or record of it is waiting already."""
+        if table.get(update.subject.name):
             return
-        doubt = Doubt(
+        waiting = FollowUp(
             time=self._states.clock.now,
             first_offset=offsets[0],
             offset=offsets[1],
-            head=head,
+            excerpt=excerpt,
             result=update.result,
             update_id=update.update_id,
             update_seq=update.update_seq,
@@ -188,9 +229,9 @@ class Streams:
             missing_pieces=update.missing_pieces,
             incomplete=update.incomplete,
             passed={field: None if value is None else bytes(value) for field, value in (update.passed or {}).items()},
-            alert_id=_alert_id(update, *distinguishing),
+            alert_id=alert_id,
         )
-        self._states.doubts.put(update.subject.name, doubt)
+        table.put(update.subject.name, waiting)
 
     def _text_of(self, name: str) -> TextChange:
         if name not in self._output.texts:
@@ -202,7 +243,7 @@ class Streams:
         if state.progress is None:
             if state.author and state.head:
                 self._output.posts.append(AuthorPost(state.author, state.head))
-            state.passed, state.author, state.head, state.order.early = (), None, "", {}
+            state.passed, state.author, state.head, state.excerpt, state.order.early = (), None, "", None, {}
             if state.alerted_keys:
                 self._text_of(name).ended = True
             else:

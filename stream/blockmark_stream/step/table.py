@@ -42,6 +42,9 @@ class Table(Generic[S]):
     def __iter__(self) -> Iterator[str]:
         return iter(self._rows)
 
+    def items(self) -> Iterator[tuple[str, S]]:
+        return ((name, self._state_in(row)) for name, row in self._rows.items())
+
     def get(self, name: str) -> S | None:
         row = self._rows.get(name)
         return None if row is None else self._state_in(row)

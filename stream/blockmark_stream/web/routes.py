@@ -14,6 +14,7 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
 
 from blockmark import Detector, InputError
+from blockmark.excerpt import Excerpt
 from blockmark_stream.alerts.database import StorageError
 from blockmark_stream.alerts.views import Point
 from blockmark_stream.records.events import MAX_RECORD_BYTES, Rejection, check_piece
@@ -94,7 +95,7 @@ class Routes:
     async def _check(self, request: web.Request) -> web.Response:
         self._require_key()
         body, detector = await _body(request), self._backend.step.detector
-        quick = len(body) <= QUICK_BYTES and detector.looks == 1
+        quick = len(body) <= QUICK_BYTES and detector.looks == 1 and not detector.ledger
         return json_response(await aside_unless(quick, _score_by_block, detector, body))
 
     async def _get_stream(self, request: web.Request) -> web.Response:
@@ -190,6 +191,8 @@ def _score_by_block(detector: Detector, body: bytes) -> dict[str, object]:
     if detector.in_doubt(results[-1]):
         results.append(detector.look_again(event.content, results[-1]))
     history = [Point(result.tokens, result.p_value) for result in results]
+    if detector.traces(results[-1]):
+        results[-1] = detector.trace(results[-1], Excerpt.of(event.content, results[-1]))
     return {**msgspec.structs.asdict(results[-1]), "history": history}
 
 

@@ -12,8 +12,8 @@ from blockmark_stream.alerts.database import Database
 from blockmark_stream.alerts.retention import Retention
 from blockmark_stream.broker.connection import Broker
 from blockmark_stream.records.fields import Fields
+from blockmark_stream.runners.follow_ups import Queues, sweep_receipts, work_off_claims, work_off_doubts
 from blockmark_stream.runners.live import LiveStep
-from blockmark_stream.runners.second_look import NextDoubt, work_off_doubts
 from blockmark_stream.runners.sqlite import SqliteRunner
 from blockmark_stream.web.access import Access
 from blockmark_stream.web.backend import Backend
@@ -36,7 +36,7 @@ class Service:
 
     async def run_alone(self, state: Path, stop: asyncio.Event) -> None:
         runner = SqliteRunner(self.step, self.fields, Database(state / "state.sqlite"), self.retention)
-        await self._run(stop.wait(), runner, runner.problem, runner.next_doubt)
+        await self._run(stop.wait(), runner, runner.problem, runner.queues)
 
     async def run_on_kafka(
         self, broker: Broker, group: str, topics: list[str], stop: asyncio.Event, *, from_latest: bool
@@ -47,28 +47,33 @@ class Service:
         processor = Processor(broker, group, topics, self.step, self.fields, from_latest=from_latest)
         # Following the whole group's updates is work, so only a processor that is asked for the routes does it.
         follower = None if self.port is None else Follower(self.step, self.fields, self.retention, broker, processor)
-        await self._run(processor.run(stop), follower, (follower or processor).problem, processor.next_doubt)
+        await self._run(processor.run(stop), follower, (follower or processor).problem, processor.queues)
 
     async def _run(
         self,
         main: Coroutine[Any, Any, Any],
         backend: Backend | None,
         problem: Callable[[], str | None],
-        next_doubt: NextDoubt,
+        queues: Queues,
     ) -> None:
         self.step.metrics.ready.set_function(lambda: problem() is None)
         async with contextlib.AsyncExitStack() as stack:
             work = [asyncio.create_task(main)]
-            if self.step.detector.looks > 1:
+
+            def start(task: Coroutine[Any, Any, None]) -> None:
                 sys.setswitchinterval(_SWITCH_SECONDS)
-                work.append(asyncio.create_task(work_off_doubts(self.step, next_doubt)))
+                work.append(asyncio.create_task(task))
                 stack.callback(work[-1].cancel)
+
+            if self.step.detector.looks > 1:
+                start(work_off_doubts(self.step, queues))
+            if ledger := self.step.detector.ledger:
+                start(work_off_claims(self.step, queues))
+                start(sweep_receipts(ledger))
             if backend and self.port is not None:
-                sys.setswitchinterval(_SWITCH_SECONDS)
                 stack.push_async_callback(backend.close)
                 await stack.enter_async_context(listening(self.access, self.port, Routes(backend).all()))
-                work.append(asyncio.create_task(backend.run()))
-                stack.callback(work[-1].cancel)
+                start(backend.run())
             if self.metrics_port is not None:
                 routes = health_routes(self.step.metrics.registry, problem)
                 await stack.enter_async_context(listening(self.access, self.metrics_port, routes))

@@ -7,7 +7,7 @@ from blockmark_stream.step import States, format_1
 from blockmark_stream.step.clock import Clock
 
 # A key is a post's or an author's name. UTF-8 never has this byte, so no name can pass for another kind.
-_PREFIXES: dict[Kind, bytes] = {"list": b"\xfflist/", "doubt": b"\xffdoubt/"}
+_PREFIXES: dict[Kind, bytes] = {"list": b"\xfflist/", "doubt": b"\xffdoubt/", "claim": b"\xffclaim/"}
 
 
 class Changelog:
@@ -54,9 +54,9 @@ def _key_of(subject: Subject) -> bytes:
 def follows_commit(key: bytes, state: bytes | None) -> bool:
     """Tells whether a write must wait until the offsets are committed, since a replay needs what it removes.
 
-    A doubt must go before that, or a crash could bring back one whose post has been erased.
+    A doubt or a claim must go before that, or a crash could bring back one whose post has been erased.
     """
-    return state is None and not key.startswith(_PREFIXES["doubt"])
+    return state is None and not key.startswith((_PREFIXES["doubt"], _PREFIXES["claim"]))
 
 
 def clock_to_text(clock: Clock) -> str:

@@ -13,6 +13,7 @@ which skips the pieces that a state already accounts for, and repeats the other 
 
 import asyncio
 import contextlib
+import functools
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
@@ -22,19 +23,19 @@ from typing import Any, NamedTuple
 from aiokafka import TopicPartition, errors
 from aiokafka.structs import OffsetAndMetadata
 
-from blockmark import ConfigError, Result
+from blockmark import ConfigError
 from blockmark_stream.broker.connection import Broker
 from blockmark_stream.broker.records import INDEX_BITS, SOURCE_HEADER, read_events, read_posts
 from blockmark_stream.broker.topics import changelog_of
 from blockmark_stream.records.events import Batch, Event, Record
 from blockmark_stream.records.fields import Fields
 from blockmark_stream.records.updates import Update, encode
+from blockmark_stream.runners.follow_ups import Choose, Queue, Settle
 from blockmark_stream.runners.kafka.changelog import Changelog, clock_from_text, clock_to_text, follows_commit
 from blockmark_stream.runners.kafka.faust_adapter import App, Records, committed_offsets
 from blockmark_stream.runners.kafka.watchdog import Watchdog
 from blockmark_stream.runners.live import NO_KEY, QUICK_BYTES, LiveStep, aside_unless, is_quick
-from blockmark_stream.runners.second_look import Waiting
-from blockmark_stream.step import Output
+from blockmark_stream.step import Output, States
 
 CHECKPOINT_SECONDS = 1.0
 _SURVEY_SECONDS = 5
@@ -128,24 +129,18 @@ class Processor:
         if self.failure:
             _log.warning("stopped without a checkpoint, so the last records will be replayed: %r", self.failure)
 
-    async def next_doubt(self) -> Waiting | None:
+    async def queues(self, choose: Choose) -> list[tuple[Queue, Settle]]:
+        async def settle(tp: TopicPartition, work: Callable[[States], Output]) -> None:
+            async def publish() -> None:
+                # After a rebalance, the partition's owner finds the posts in the changelog.
+                if partitions is self.partitions:
+                    self._unconfirmed += await self._send(self._messages(tp, work(partitions[tp].changelog.states)))
+
+            await self._guarded(publish)
+
         async with self._lock:
             partitions = self.partitions or {}
-            queues = {tp: partition.changelog.states for tp, partition in partitions.items()}
-            self._step.metrics.doubts.set(sum(len(states.doubts) for states in queues.values()))
-            oldest = {tp: found for tp, states in queues.items() if (found := states.oldest_doubt())}
-        if not oldest:
-            return None
-        tp = max(oldest, key=lambda tp: len(queues[tp].doubts))
-        name, doubt = oldest[tp]
-
-        async def publish(result: Result | None) -> None:
-            # After a rebalance, the partition's owner finds the doubt in the changelog.
-            if partitions is self.partitions:
-                output = self._step.settle(queues[tp], name, doubt, result)
-                self._unconfirmed += await self._send(self._messages(tp, output))
-
-        return Waiting(doubt, lambda result: self._guarded(lambda: publish(result)))
+            return [(choose(own.changelog.states), functools.partial(settle, tp)) for tp, own in partitions.items()]
 
     def on_assigned(self, partitions: Iterable[Any]) -> None:
         self._assigned = {TopicPartition(*partition) for partition in partitions}
