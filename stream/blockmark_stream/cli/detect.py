@@ -66,6 +66,7 @@ def detect(
     inputs: tuple[str, ...],
 ) -> None:
     """Look for marks in JSON Lines, JSON, CSV or plain text files, or in a pipe (-)."""
+    gc.disable()  # starting up makes many objects and no garbage
     files.check_readable(inputs)
     keyring = Keyring.merged(map(Keyring.load, source.keys_paths))
     source.read_lists(keyring)
@@ -73,6 +74,7 @@ def detect(
     runner = FileRunner(job.build_step())
     chunks, live = files.event_chunks(inputs, form, fields), any(map(files.is_live, inputs))
     gc.freeze()  # or each collection walks through Numba's objects again
+    gc.enable()
     if sys.stdout.isatty():
         rejections = _show(_outputs(runner, chunks, fields, live=live), job, runner.step)
     elif live:

@@ -21,6 +21,7 @@ LONGEST = REACH * BLOCK
 _UNITS_A_NAT = 8
 # The transform covers this many sums, of which these are below the mean. Fewer than _ERROR of all sums lie above them.
 _SUMS, _BELOW_MEAN = 4096, 1536
+_BAND = 32
 # It also covers rounding, so no tail is reported as less than this.
 _ERROR = 1e-13
 # A sum within this many standard deviations of its mean is not worth the transform.
@@ -39,14 +40,19 @@ class LastLook:
         np.add.at(chances, (np.arange(len(chances))[:, None], self._scores % _SUMS), 1 / 256)
         return np.log(np.fft.rfft(chances) + 1e-300)
 
+    @functools.cached_property
+    def _ceilings(self) -> NDArray[np.float64]:
+        """For each bet and band of frequencies: the highest real part in that band or any later one."""
+        highest = np.maximum.accumulate(self._transforms.real[:, ::-1], axis=1)[:, ::-1]
+        return np.ascontiguousarray(highest[:, ::_BAND])
+
     def tail(self, bets: NDArray[np.uint16], total: int) -> float:
         """Returns the chance that unmarked tokens with these bets have a score of at least `total`."""
-        counts = np.bincount(bets)
-        used = counts.nonzero()[0]
-        logs = (counts[used].astype(np.float64) @ self._transforms[used].view(np.float64)).view(np.complex128)
+        counts = np.bincount(bets, minlength=len(self._scores)).astype(np.float64)
         # All but the lowest frequencies of a long sum are as good as 0.
-        logs = logs[: np.flatnonzero(logs.real > -50)[-1] + 1]
-        lowest = round(counts[used] @ self._moments[used, 0]) - _BELOW_MEAN
+        bands = np.count_nonzero(counts @ self._ceilings > -50)
+        logs = (counts @ self._transforms[:, : bands * _BAND].view(np.float64)).view(np.complex128)
+        lowest = round(counts @ self._moments[:, 0]) - _BELOW_MEAN
         chances = np.roll(np.fft.irfft(np.exp(logs), _SUMS), -lowest)
         return max(float(chances[max(total - lowest, 0) :].sum()), 0.0) + _ERROR
 
