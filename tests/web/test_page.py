@@ -7,8 +7,9 @@ import threading
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from blockmark import Keyring
+from blockmark import Keyring, Ledger
 from tests.conftest import human_text, marked_text, pieces, require
+from tests.ledger.conftest import written
 from tests.test_weave import as_text, pooling_key, woven
 
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
@@ -54,6 +55,19 @@ def test_a_stream_is_watched_as_it_arrives_and_stays_text(page, serve, key):
         expect(page.locator(f"#{chart} rect.marked")).to_have_count(1)
     assert (page.locator("img, b").count(), page.title()) == (0, "Blockmark")
     assert all(url.startswith(api.address) for url in requested)
+
+
+def test_an_alert_is_settled_in_place_with_its_account_and_changes(page, serve, keyring, tmp_path):
+    api = serve()
+    with Ledger(tmp_path / "state" / "ledger.sqlite") as ledger:
+        words = written(keyring, ledger, MARKUP, 120).split()
+    page.goto(api.address)
+    api.post({"id": "a", "text": " ".join([*words[:40], "nevermore", *words[40:80], *words[81:]])})
+    expect(page.locator("#alerts button")).to_contain_text(f"{MARKUP}, altered")
+    expect(page.locator("#detail-reason")).to_contain_text(f"The account is {MARKUP}. Altered")
+    expect(page.locator("#detail-text del")).to_have_text("nevermore")
+    expect(page.locator("#detail-text ins")).to_have_count(1)
+    assert page.locator("img, b").count() == 0
 
 
 def test_a_pasted_text_is_checked_behind_the_token(page, serve, key):

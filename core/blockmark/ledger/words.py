@@ -20,7 +20,8 @@ _BETWEEN = (
     r"\u3000-\u303f\ud800-\udfff\uff01-\uff0f\uff1a-\uff20\ufffd"
 )
 _WORD = re.compile(rf"[{_ALONE}][\u3099\u309a]?|[^{_BETWEEN}{_ALONE}{INVISIBLE}][^{_BETWEEN}{_ALONE}]*")
-_ASCII_WORD = re.compile("[0-9A-Za-z]+")
+# Does to ASCII what `_WORD` and `_plain` do, several times as fast.
+_ASCII_PLAIN = bytes(byte if chr(byte).isalnum() else ord(" ") for byte in range(128)).lower() + bytes(128)
 _ANY_INVISIBLE = re.compile(f"[{INVISIBLE}]")
 # What rendered Markdown does not show: a list item's number, a link's target, and the language of a code block.
 _HIDDEN = re.compile(r"(?m)(^[ \t]{0,16}\d{1,9}[.)](?=\s)|\]\([^()\s]{1,2000}\)|^[ \t]{0,16}```\w+)")
@@ -42,7 +43,7 @@ def generated_words(text: str) -> tuple[list[str], list[int]]:
     words: list[str] = []
     optional: list[int] = []
     for index, part in enumerate(_HIDDEN.split(undo_markup(text))):
-        own = _ASCII_WORD.findall(part.lower()) if part.isascii() else _plain(_WORD.findall(part))
+        own = part.encode().translate(_ASCII_PLAIN).decode().split() if part.isascii() else _plain(_WORD.findall(part))
         if index % 2:
             optional += range(len(words), len(words) + len(own))
         words += own
@@ -50,6 +51,8 @@ def generated_words(text: str) -> tuple[list[str], list[int]]:
 
 
 def _plain(written: list[str]) -> list[str]:
+    if (joined := " ".join(written)).isascii():
+        return joined.lower().split()
     words, disguised = [], False
     for word in written:
         if not word.isascii():
