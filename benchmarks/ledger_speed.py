@@ -99,7 +99,7 @@ def unflagged(ledger, keyring, data):
     }
     inputs = {"200-token texts": texts, "Real posts": [row["text"] for row in corpus.rows(data, "posts")]}
     best = dict.fromkeys(itertools.product(detectors, inputs), np.inf)
-    for _, (name, kind) in itertools.product(range(15), list(best)):
+    for _, (name, kind) in itertools.product(range(9), list(best)):
         started = time.process_time()
         detectors[name].detect_batch(inputs[kind])
         best[name, kind] = min(best[name, kind], (time.process_time() - started) / len(inputs[kind]))
@@ -123,7 +123,8 @@ def main():
         row = [f"{rate:,.0f}", f"{size_of(ledger, location) / options.receipts:,.0f}", len(costs), f"{right:.3f}"]
         header = ["Written a second", "Bytes each", "Look-ups", "Right account", "Median, ms", "p99, ms"]
         corpus.table(header, [[*row, *(f"{cost:.1f}" for cost in np.quantile(costs, [0.5, 0.99]))]])
-        unflagged(ledger, keyring, options.data)
+        if not options.postgresql:
+            unflagged(ledger, keyring, options.data)
 
 
 if __name__ == "__main__":

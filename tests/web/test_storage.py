@@ -121,8 +121,9 @@ def on_small_disk(keys_file, tmp_path):
 
 
 def post_until_refused(api):
+    """Twice in a row, since it recovers at once if it was only its log that filled the disk."""
     for batch in range(100):
-        if api.call("POST", "/v1/events", plain_posts(batch))[0] == 503:
+        if all(api.call("POST", "/v1/events", plain_posts(batch))[0] == 503 for _ in range(2)):
             return
     raise AssertionError("the disk never filled")
 

@@ -150,7 +150,7 @@ def count(connection: sa.Connection, chosen: sa.ColumnElement[bool]) -> int:
 
 
 def delete_some(connection: sa.Connection, chosen: sa.ColumnElement[bool]) -> int:
-    """Returns how many it deleted. That is no more than one batch adds, so no other writer waits long."""
+    """Returns how many it deleted. That is less than one batch adds, so no other writer waits long."""
     some = sa.select(receipts.c.number).where(chosen).limit(_DELETED_AT_ONCE)
     statement = receipts.delete().where(receipts.c.number.in_(some)).returning(receipts.c.number, receipts.c.phrases)
     deleted: Sequence[Any] = connection.execute(statement).all()

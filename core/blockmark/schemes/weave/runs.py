@@ -12,7 +12,7 @@ from blockmark.compiled import inline, kernel, tight_loop
 from blockmark.schemes.weave.contexts import BLOCK, REACH
 from blockmark.schemes.weave.decoding import over_all
 from blockmark.schemes.weave.listed import over_listed, strongest_row
-from blockmark.schemes.weave.terms import CAP, HOPELESS
+from blockmark.schemes.weave.terms import CAP, HOPELESS, rows_of
 
 FIRST_BLOCK_PRIOR = 0.7
 # Leaving out payloads, or runs, can only lower the evidence.
@@ -97,7 +97,7 @@ def best_run(blocks: Any, last: int, terms: Any, runs: Any, leader: Any) -> Any:
     Also returns what `over_all` says of it. `blocks` is from `block_factors`, and `runs` from `room_for_runs`.
     """
     (factors, priors, follows), sizes = blocks, terms.sizes
-    best, best_length, blind, share = 0.0, 1, 0.0, 0.0
+    best, best_length, blind, share, highest = 0.0, 1, 0.0, 0.0, 0.0
     bounds = np.empty(min(last + 1, REACH))
     for length in range(1, len(bounds) + 1):
         first = last + 1 - length
@@ -106,14 +106,17 @@ def best_run(blocks: Any, last: int, terms: Any, runs: Any, leader: Any) -> Any:
             mean = _grow(runs, length, factors, first, 1, sizes)
         # With one check, this bounds the mean over payloads. With two, it does for all but the weakest.
         bounds[length - 1] = mean * sizes[-1] * priors[first]
+        highest = max(highest, bounds[length - 1])
         if bounds[length - 1] > max(best, HOPELESS):
             best, best_length = bounds[length - 1], length
     if best:
         blind, share = over_all(run_of(runs, follows, last, best_length), terms, leader)
         best = terms.blind_share * blind * priors[last + 1 - best_length]
     # The blind check's own run has been weighed, so the list's can only add to the evidence.
-    if len(terms.listed):
-        its_leader, to_beat = leader.copy(), max(_BESIDE_BLIND * best, HOPELESS)
+    # A faint mark shows in its opening, if texts have one, so a list is then not worth searching for that.
+    least = max(terms.enough, HOPELESS) if terms.opening_share else HOPELESS
+    if len(terms.listed) and highest * _gain_of_list(terms) > least:
+        its_leader, to_beat = leader.copy(), max(_BESIDE_BLIND * best, least)
         on_list, length = _best_listed(blocks, last, terms, runs, bounds, to_beat, its_leader)
         if on_list:
             its_blind, its_share = over_all(run_of(runs, follows, last, length), terms, its_leader)
@@ -122,6 +125,12 @@ def best_run(blocks: Any, last: int, terms: Any, runs: Any, leader: Any) -> Any:
                 best, best_length, blind, share = both, length, its_blind, its_share
                 leader[:] = its_leader
     return min(best, CAP), best_length, blind, share
+
+
+@inline
+def _gain_of_list(terms: Any) -> float:
+    """Returns the most by which a run's mean over the list can exceed its mean over all payloads."""
+    return float(rows_of(terms) / (len(terms.listed) * len(terms.masks)))
 
 
 @inline
@@ -136,7 +145,7 @@ def _best_listed(blocks: Any, last: int, terms: Any, runs: Any, bounds: Any, to_
     # The most that one listed row can give each run.
     ceilings, tops = np.zeros(len(bounds)), np.empty(len(sizes))
     for length in range(1, len(bounds) + 1):
-        if bounds[length - 1] * sizes[:-1].astype(np.float64).prod() > HOPELESS * rows:
+        if bounds[length - 1] * _gain_of_list(terms) > HOPELESS:
             strongest = strongest_row(run_of(runs, follows, last, length), sizes, tops)
             ceilings[length - 1] = min(strongest * priors[last + 1 - length] / rows, CAP)
     best, best_length = 0.0, 0
