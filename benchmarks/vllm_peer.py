@@ -15,7 +15,7 @@ import torch
 from transformers import LogitsProcessor
 
 VERSION = "0.36.0"
-_FOLDER = Path(__file__).parent.parent / ".cache" / "vllm"
+_FOLDER = Path(__file__).parent.parent / ".cache" / "vllm-wheel"
 
 
 @functools.cache

@@ -97,7 +97,11 @@ class LocalKafka(contextlib.AbstractContextManager):
         self.process.wait()
 
     def __enter__(self):
-        self.start()
+        try:
+            self.start()
+        except TimeoutError:
+            self.kill()
+            raise
         return self
 
     def __exit__(self, *_):

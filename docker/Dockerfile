@@ -1,6 +1,6 @@
 # Build from the repository's root: docker build -f docker/Dockerfile .
 # Add --build-arg EXTRAS=[generate,postgresql] for the worker, which needs torch and not Faust.
-FROM python:3.12-slim-bookworm AS build
+FROM python:3.14-slim-trixie AS build
 ARG EXTRAS="[kafka,postgresql]"
 WORKDIR /source
 COPY pyproject.toml README.md ./
@@ -9,7 +9,7 @@ COPY evaluation evaluation
 COPY stream stream
 RUN python -m venv /opt/blockmark && /opt/blockmark/bin/pip install --no-cache-dir ".${EXTRAS}"
 
-FROM python:3.12-slim-bookworm
+FROM python:3.14-slim-trixie
 COPY --from=build /opt/blockmark /opt/blockmark
 RUN useradd --uid 10001 --create-home blockmark && install -d -m 1777 /cache
 # Everything that is written at run time goes to /cache, so the rest may be mounted read-only.

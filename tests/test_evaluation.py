@@ -160,12 +160,15 @@ def test_the_planner_expects_less_of_harder_jobs():
     assert predicted(tokens=25, posts_per_author=4).detected.value > plain + 0.1
 
 
+CLEAN = ["--edits", 0, "--pasted", 0]
+
+
 @pytest.mark.parametrize(
     ("options", "scheme", "heading"),
     [
         (["--ids", 5000, "--daily-posts", "1e8"], "weave", "Alpha is 1e-08"),
         (
-            ["--temperature", 0, "--model", SMALL, "--prompts", "-", "--target", 1, "--tokens", 50],
+            ["--temperature", 0, "--model", SMALL, "--prompts", "-", "--target", 1, "--tokens", 50, *CLEAN],
             "block",
             "Measured on",
         ),

@@ -66,7 +66,7 @@ def bit_errors(rig, folder):
         "Human text": [measured(rig, strength, marked=False) for strength in STRENGTHS],
     }
     deltas = [float(strength.removeprefix("delta=")) for strength in DELTAS]
-    lines = {name: list(map(Point, deltas, shares)) for name, shares in rows.items()}
+    lines = {name: list(map(Point, deltas, shares, strict=True)) for name, shares in rows.items()}
     line_chart(folder / "bit-errors.png", {"First block of each text": lines}, "Delta", "Bit error rate")
     body = [[name, *(f"{share.value:.3f}" for share in shares)] for name, shares in rows.items()]
     for name, formula in (("Theorem 4, even split", bounds.embedding_error), ("What `keygen` assumes", typical_error)):

@@ -45,7 +45,7 @@ class Pass:
         ref, form = self.check.key.tokenizer, self.reader.form
         return ref.fingerprint + (ref.splitting or "") + ("" if form == "sent" else f"/{form}")
 
-    def without_markup(self) -> "Pass":
+    def without_markup(self) -> Pass:
         """Returns the pass that stands beside one over the text as sent."""
         return Pass(self.check, reader_for(self.reader.tokenizer, "no markup"), MARKUP_SHARE)
 

@@ -1,7 +1,7 @@
 """What a detector accepts as a text: a string, or a flat list of token ids."""
 
 from collections.abc import Sequence
-from typing import TypeGuard, TypeVar, cast
+from typing import TypeGuard, cast
 
 import numpy as np
 
@@ -16,11 +16,10 @@ HEAD_CHARACTERS = 2000
 HEAD_TOKENS = 500
 
 Content = str | Sequence[int] | Tokens
-_C = TypeVar("_C", bound=Content)
 
 
-def head_of(content: _C) -> _C:
-    return cast(_C, content[: HEAD_CHARACTERS if isinstance(content, str) else HEAD_TOKENS])
+def head_of[C: Content](content: C) -> C:
+    return cast(C, content[: HEAD_CHARACTERS if isinstance(content, str) else HEAD_TOKENS])
 
 
 def longer_head(head: str | list[int], piece: str | list[int]) -> str | list[int]:

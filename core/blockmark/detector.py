@@ -69,7 +69,7 @@ class Detector:
         rule: Rule = "calibrated",
         tokenizers: Sequence[str] = (),
         second_look: str | None = None,
-        ledger: "Ledger | None" = None,
+        ledger: Ledger | None = None,
     ) -> None:
         keys = keyring.detecting_keys()[::-1]
         if not keys:
@@ -122,20 +122,20 @@ class Detector:
         question = Question(threshold=len(self.keys) / self.alpha, issued=issued, paper=self.paper, list_lost=list_lost)
         return check_for(key, tokenizer, question)
 
-    def _load_second_look(self, model: str) -> "SecondLook":
+    def _load_second_look(self, model: str) -> SecondLook:
         if self.paper:
             raise ConfigError("a second look belongs to the calibrated rule, not to the paper's")
         with generate_extra():
             from blockmark.second_look import SecondLook
         return SecondLook(model, self._judge, self._first_passes)
 
-    def _tracer_for(self, ledger: "Ledger") -> "Tracer":
+    def _tracer_for(self, ledger: Ledger) -> Tracer:
         from blockmark.ledger.tracing import Tracer
 
         keys = {one.check.key.id: (one.check.key, one.reader.tokenizer) for one in self._first_passes}
         return Tracer(ledger.database, keys, self._issued)
 
-    def decoy(self) -> "Detector":
+    def decoy(self) -> Detector:
         """Returns a detector with the same settings and lists under new random keys, so all that it flags is false."""
         keyring = Keyring(
             Key.from_secret(secrets.token_bytes(32), key.tokenizer, key.scheme, issuer=key.issuer)
@@ -342,7 +342,7 @@ class Detector:
         return readings
 
 
-def _issued_under(keyring: Keyring, payloads: Payloads | None, ledger: "Ledger | None") -> Issued:
+def _issued_under(keyring: Keyring, payloads: Payloads | None, ledger: Ledger | None) -> Issued:
     issued = Issued(payloads, keyring)
     try:
         return issued.with_ledger(ledger.lists(keyring)) if ledger else issued

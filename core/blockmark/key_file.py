@@ -29,7 +29,7 @@ class UnknownKey(msgspec.Struct, frozen=True):
     def problem(self) -> str:
         return f"key {redact(self.id)} is left out, so its marks are not found: {self.reason}; upgrade Blockmark"
 
-    def revoked(self) -> "UnknownKey":
+    def revoked(self) -> UnknownKey:
         return msgspec.structs.replace(self, status="revoked", fields=self.fields | {"status": "revoked"})
 
     def __repr__(self) -> str:

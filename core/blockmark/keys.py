@@ -80,7 +80,7 @@ class Keyring:
         return keyring
 
     @classmethod
-    def merged(cls, keyrings: Iterable["Keyring"]) -> Self:
+    def merged(cls, keyrings: Iterable[Keyring]) -> Self:
         """Joins keyrings. A key that several hold counts once, and is revoked if any of them revokes it."""
         copies: dict[str, list[tuple[Entry, Keyring]]] = {}
         for keyring in keyrings:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 class Stream:
     """One text that arrives in pieces, in order. The final result does not depend on how it was cut."""
 
-    def __init__(self, detector: "Detector") -> None:
+    def __init__(self, detector: Detector) -> None:
         self._detector = detector
         self._progress = detector.open()
         self._head: str | list[int] = ""

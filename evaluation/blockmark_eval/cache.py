@@ -3,13 +3,10 @@
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 
 from blockmark import ConfigError
-
-T = TypeVar("T")
 
 
 class Cache:
@@ -20,7 +17,7 @@ class Cache:
             raise ConfigError(f"cannot create {folder}: {error.strerror}") from None
         self._folder = folder
 
-    def get(self, kind: type[T], inputs: object, compute: Callable[[], T]) -> T:
+    def get[T](self, kind: type[T], inputs: object, compute: Callable[[], T]) -> T:
         path = self._folder / f"{hashlib.sha256(msgspec.json.encode(inputs)).hexdigest()[:32]}.json"
         if not path.exists():
             partial = path.with_suffix(".partial")

@@ -75,7 +75,7 @@ def parse_method(text: str, tokenizer: Tokenizer) -> Method:
         option = option.replace("-", "_")
         try:
             options[option] = msgspec.convert(value or "true", _OPTIONS[option], strict=False)
-        except (KeyError, msgspec.ValidationError):
+        except KeyError, msgspec.ValidationError:
             raise ConfigError(f"cannot read {word!r} in method {text!r}; write options like delta=2") from None
     if name in SCHEMES:
         return Own(create_scheme(name, **options), tokenizer)

@@ -134,14 +134,14 @@ def simulated(needs: Needs, *, chat: bool) -> Source:
     return source
 
 
-def writer_for(needs: Needs, model: str, *, chat: bool) -> "Writer":
+def writer_for(needs: Needs, model: str, *, chat: bool) -> Writer:
     from blockmark_eval.bench import Writer
 
     length = min(needs.tokens, LONGEST)
     return Writer.create(model, chat, max_tokens=length, min_tokens=length, temperature=needs.temperature)
 
 
-def measured(needs: Needs, writer: "Writer", prompts: Sequence[str], cache: Cache) -> Source:
+def measured(needs: Needs, writer: Writer, prompts: Sequence[str], cache: Cache) -> Source:
     from blockmark_eval.bench import Bench
 
     if len(prompts) < needs.posts_per_author:

@@ -23,7 +23,7 @@ def _unsupported(cause: str) -> ConfigError:
 def _private(name: str) -> Any:
     try:
         return pkgutil.resolve_name(name)
-    except (ImportError, AttributeError):
+    except ImportError, AttributeError:
         raise _unsupported(f"lacks {name}") from None
 
 

@@ -128,7 +128,7 @@ class Generator:
         keyring: Keyring | None,
         payloads: Sequence[int] = (0,),
         on_token: OnToken | None = None,
-        ledger: "Ledger | None" = None,
+        ledger: Ledger | None = None,
     ) -> list[str]:
         """Returns the continuations of encoded prompts: marked, or unmarked if `keyring` is None."""
         arguments = marking(keyring, payloads, tokenizer=self.name, ledger=ledger) if keyring else {}

@@ -8,15 +8,13 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import filelock
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
 from blockmark.errors import ConfigError, LedgerError
-
-T = TypeVar("T")
 
 LATEST_REVISION = "1"
 VERSION_TABLE = "blockmark_version"
@@ -52,11 +50,11 @@ class Database:
             with contextlib.suppress(LedgerError):
                 self.read(lambda _: None)
 
-    def read(self, work: Callable[[sa.Connection], T], seconds: float | None = None) -> T:
+    def read[T](self, work: Callable[[sa.Connection], T], seconds: float | None = None) -> T:
         """Runs some queries. Raises LedgerError if they fail, or take longer than `seconds`."""
         return self._within(seconds, lambda: self._run(work))
 
-    def write(self, work: Callable[[sa.Connection], T], seconds: float | None = None) -> T:
+    def write[T](self, work: Callable[[sa.Connection], T], seconds: float | None = None) -> T:
         """Runs one transaction. One that takes longer than `seconds` may still be committed afterwards."""
 
         def in_transaction(connection: sa.Connection) -> T:
@@ -73,7 +71,7 @@ class Database:
     def close(self) -> None:
         self._engine.dispose()
 
-    def _within(self, seconds: float | None, call: Callable[[], T]) -> T:
+    def _within[T](self, seconds: float | None, call: Callable[[], T]) -> T:
         """A frozen server times out nothing, and an executor's threads would keep the process from ending."""
         if seconds is None:
             return call()
@@ -95,7 +93,7 @@ class Database:
         except TimeoutError:
             raise LedgerError(f"the ledger {self.name} did not answer within {seconds:.2g} s") from None
 
-    def _run(self, work: Callable[[sa.Connection], T]) -> T:
+    def _run[T](self, work: Callable[[sa.Connection], T]) -> T:
         try:
             with self._engine.connect() as connection:
                 if not self._is_migrated:

@@ -80,7 +80,7 @@ class Hasher:
         """Returns None for a receipt that was not made with this key, or has been changed."""
         try:
             plain = self._seal.decrypt(sealed[:_NONCE_BYTES], sealed[_NONCE_BYTES:], _bound_to(payload, time))
-        except (InvalidTag, ValueError):
+        except InvalidTag, ValueError:
             return None
         return Contents(np.frombuffer(plain, "<u2", offset=_SURPRISE.size).copy(), *_SURPRISE.unpack_from(plain))
 

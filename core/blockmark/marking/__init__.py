@@ -19,7 +19,7 @@ def marking(
     *,
     tokenizer: str | None = None,
     accounts: str | Iterable[str | None] | None = None,
-    ledger: "Ledger | None" = None,
+    ledger: Ledger | None = None,
 ) -> dict[str, Any]:
     """Returns keyword arguments that make transformers' `model.generate` mark its output. They may be reused.
 

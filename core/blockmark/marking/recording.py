@@ -29,7 +29,7 @@ class Recording:
     """A session and its copies share one. If they are all dropped unfinished, the latest tokens are recorded."""
 
     def __init__(
-        self, ledger: "Ledger", key: Key, tokenizer: Tokenizer, *, account: str | None, payload: int, model: str
+        self, ledger: Ledger, key: Key, tokenizer: Tokenizer, *, account: str | None, payload: int, model: str
     ) -> None:
         from blockmark.ledger.writer import Draft
 

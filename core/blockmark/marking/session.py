@@ -98,7 +98,7 @@ class Session:
         end_tokens: Iterable[int] = (),
         seed: int | None = None,
         account: str | None = None,
-        ledger: "Ledger | None" = None,
+        ledger: Ledger | None = None,
         model: str | None = None,
     ) -> Self:
         """Starts a session under the newest active key for `tokenizer`, the model's folder or hub name.
@@ -195,11 +195,11 @@ class Session:
     def __deepcopy__(self, _memo: object) -> Self:
         return self.copy()
 
-    def _new_history(self) -> "_History":
+    def _new_history(self) -> _History:
         sampler = self._mark.sampler
         return _History(self._mark, sampler.first_turn(self._randomness.at(_BEFORE_TEXT)) if sampler else None)
 
-    def _follow(self, tokens: ArrayLike) -> "_History":
+    def _follow(self, tokens: ArrayLike) -> _History:
         written = _as_tokens(tokens)
         if not written.tobytes().startswith(self._history.written.tobytes()):
             self._history = self._new_history()

@@ -82,7 +82,7 @@ class MarkingConfig(BaseWatermarkingConfig):
     """Stands as `watermarking_config`, which transformers asks for a new processor in every call of `generate`."""
 
     def __init__(
-        self, keyring: Keyring, recipients: Sequence[_Recipient], tokenizer: str | None, ledger: "Ledger | None" = None
+        self, keyring: Keyring, recipients: Sequence[_Recipient], tokenizer: str | None, ledger: Ledger | None = None
     ) -> None:
         self._keyring = keyring
         self._recipients = recipients
@@ -97,7 +97,7 @@ class MarkingConfig(BaseWatermarkingConfig):
         payloads: int | Iterable[int],
         tokenizer: str | None,
         accounts: str | Iterable[str | None] | None,
-        ledger: "Ledger | None",
+        ledger: Ledger | None,
     ) -> Self:
         """Checks what can be checked before the model is known."""
         if isinstance(payloads, torch.Tensor):

@@ -71,7 +71,8 @@ class LanguageModel:
             chances, own = logs.exp(), logs.gather(1, given[0, -len(tokens) :, None])[:, 0]
             best = chances.topk(_LIKELIEST)
             summaries = torch.stack([own, torch.special.entr(chances).sum(1), best.values[:, 0]], 1).numpy(force=True)
-        steps, lengths = map(Step, summaries, best.indices.tolist(), best.values.tolist()), self._lengths[tokens]
+        steps = map(Step, summaries, best.indices.tolist(), best.values.tolist(), strict=True)
+        lengths = self._lengths[tokens]
         placed = zip((lengths.cumsum() - lengths).tolist(), lengths, steps, strict=True)
         return Forecast(self._tokenizer, {place: step for place, length, step in placed if length})
 

@@ -66,7 +66,7 @@ class PlainVocabulary:
         self.lengths: NDArray[np.int64] = np.diff(np.append(0, np.cumsum(data != _SPACE))[bounds])
         """The bytes of the plain form, without its spaces."""
 
-    def pieces_of(self, other: "PlainVocabulary") -> Tokens:
+    def pieces_of(self, other: PlainVocabulary) -> Tokens:
         """Returns this vocabulary's piece for each token of another, or BLANK."""
         pieces: Tokens = _first_pieces(*_joined(other.forms), self._slots)
         return pieces

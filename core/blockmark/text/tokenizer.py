@@ -84,7 +84,7 @@ class Tokenizer:
         return _digest([rows, added_words])
 
     @functools.cached_property
-    def _fast(self) -> "fastokens.Tokenizer | None":
+    def _fast(self) -> fastokens.Tokenizer | None:
         """fastokens, for the family on which the tests show it equal to the reference. It is slow to load."""
         if not (self.byte_level and isinstance(self.reference.model, tokenizers.models.BPE)):
             return None
@@ -175,7 +175,7 @@ def _at_hand(name: str) -> Tokenizer | None:
     """Loads a tokenizer if that needs no network. Copies are for machines that may have none."""
     try:
         return load_tokenizer(name, download=False)
-    except (ConfigError, OSError):
+    except ConfigError, OSError:
         return None
 
 

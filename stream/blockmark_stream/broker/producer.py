@@ -42,7 +42,7 @@ class Producer:
         for key, value in pack(checked):
             self.send_record(value, key)
 
-    def stream(self, stream_id: str, **fields: Any) -> "StreamWriter":
+    def stream(self, stream_id: str, **fields: Any) -> StreamWriter:
         """`fields`, such as `revision` and `author`, go into every piece."""
         return StreamWriter(self, {"id": stream_id, **fields})
 

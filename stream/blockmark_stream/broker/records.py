@@ -77,7 +77,7 @@ def read_posts(record: Any, now: float) -> list[AuthorPost]:
     """Only processors write the authors topic. Anything else on it is passed over."""
     try:
         post = _decode_post(record.value)
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         return []
     post.time, post.offset = min(record.timestamp / 1000, now), record.offset << INDEX_BITS
     return [post]

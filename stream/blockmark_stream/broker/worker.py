@@ -43,7 +43,7 @@ class WorkerOptions:
     batch_size: int
     payload: int
     send_tokens: bool
-    ledger: "Ledger | None" = None
+    ledger: Ledger | None = None
 
 
 @dataclass

@@ -83,7 +83,7 @@ def erase(location: str, account: str) -> None:
     click.echo(f"Erased the account and its {receipts} receipts.")
 
 
-def _existing(location: str) -> "Ledger":
+def _existing(location: str) -> Ledger:
     """A mistyped name would otherwise make an empty ledger, which seems to have no such account."""
     return open_ledger(location, create=False)
 

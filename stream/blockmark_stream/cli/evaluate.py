@@ -33,7 +33,7 @@ METHODS = ("block", "codebook", "weave")
 ATTACKS = ("clean", "first:64", "substitute", "insert", "delete", "mixed:0.2", "crop", "dilute")
 
 
-def _progress() -> "Progress":
+def _progress() -> Progress:
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 

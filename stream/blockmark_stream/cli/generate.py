@@ -30,8 +30,8 @@ if TYPE_CHECKING:
 @click.argument("prompts")
 def generate(
     keys_path: Path,
-    load_generator: Callable[[], "Generator"],
-    ledger: "Ledger | None",
+    load_generator: Callable[[], Generator],
+    ledger: Ledger | None,
     payload: int,
     batch_size: int,
     form: files.Format,

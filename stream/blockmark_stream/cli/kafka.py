@@ -45,8 +45,8 @@ _NO_ACTIVE_KEY = "no active key can mark this model's output"
 @options.access
 def worker(
     keys_path: Path,
-    load_generator: Callable[[], "Generator"],
-    ledger: "Ledger | None",
+    load_generator: Callable[[], Generator],
+    ledger: Ledger | None,
     payload: int,
     batch_size: int,
     broker: Broker,
@@ -188,7 +188,7 @@ def tail(broker: Broker, topic: str | None, start: str, exit_at_end: bool) -> No
 def _one_line(value: bytes) -> bytes:
     try:
         return msgspec.json.format(value, indent=-1)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return msgspec.json.encode({"not_json": value.decode(errors="replace")})
 
 

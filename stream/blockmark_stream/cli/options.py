@@ -114,8 +114,8 @@ limits = bundle(
 )
 
 
-def _generator(model: str, chat: bool, seed: int | None, **sampling: Any) -> Callable[[], "Generator"]:
-    def load() -> "Generator":
+def _generator(model: str, chat: bool, seed: int | None, **sampling: Any) -> Callable[[], Generator]:
+    def load() -> Generator:
         from blockmark.generation import Generator, Sampling
 
         return Generator(model, Sampling(**sampling), chat=chat, seed=seed)

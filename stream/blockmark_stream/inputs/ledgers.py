@@ -15,7 +15,7 @@ _log = logging.getLogger(__name__)
 
 
 @functools.cache
-def open_ledger(location: str, **settings: Any) -> "Ledger":
+def open_ledger(location: str, **settings: Any) -> Ledger:
     """A process has one for each location."""
     from blockmark import Ledger
 

@@ -6,11 +6,10 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from blockmark import BlockmarkError, Key, Keyring
 
-T = TypeVar("T")
 CHECK_SECONDS = 1.0
 # A cause may lie outside the files, such as a tokenizer's folder. So a failure is retried, ever less often.
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 2.0, 60.0
@@ -19,7 +18,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass
-class Following(Generic[T]):
+class Following[T]:
     current: T | None
     broken: bool = False
     """Whether a file has changed into something that cannot be used, as a whole or in part."""
@@ -37,7 +36,7 @@ class Lists(NamedTuple):
 _NO_LISTS = Lists((), lambda _: None)
 
 
-class Reloading(Following[T]):
+class Reloading[T](Following[T]):
     """`current` is what `build` made of the keys that can be used.
 
     It is None while none of them does the job, since going on with revoked keys would be wrong.

@@ -64,7 +64,7 @@ class Rejection(msgspec.Struct, gc=False):
     name: str | None = msgspec.field(default=None, name="id")
 
     @classmethod
-    def of(cls, error: InputError, origin: str, name: str | None = None) -> "Rejection":
+    def of(cls, error: InputError, origin: str, name: str | None = None) -> Rejection:
         return cls(error.code, error.message, origin, name)
 
 

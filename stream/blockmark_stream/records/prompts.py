@@ -46,7 +46,7 @@ def check_prompt(record: Any) -> tuple[str | None, str, int | None, str | None]:
 
 
 def read_prompt(
-    record: Any, origin: str, generator: "Generator", key: Key, payload: int, ledger: "Ledger | None"
+    record: Any, origin: str, generator: Generator, key: Key, payload: int, ledger: Ledger | None
 ) -> Prompt | Rejection:
     """Checks a record against the model and the key, and gets its account's id. `payload` is for one with neither."""
     name = None

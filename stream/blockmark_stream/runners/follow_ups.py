@@ -61,7 +61,7 @@ async def work_off_claims(step: LiveStep, queues: Queues) -> NoReturn:
             await asyncio.sleep(1)
 
 
-async def sweep_receipts(ledger: "Ledger") -> NoReturn:
+async def sweep_receipts(ledger: Ledger) -> NoReturn:
     """Expired receipts go even while nothing is being generated."""
     thread = ThreadPoolExecutor(1, "expiry")
     while True:

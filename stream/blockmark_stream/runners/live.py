@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from blockmark import Detector
 from blockmark_stream.inputs.reloading import Following
@@ -17,14 +17,12 @@ QUICK_BYTES = 1 << 15
 _QUICK_RECORDS = 32
 _QUICK_LENGTH = 1 << 14
 
-T = TypeVar("T")
-
 
 def is_quick(batch: Batch) -> bool:
     return len(batch) <= _QUICK_RECORDS and sum(lengths_in(batch)) <= _QUICK_LENGTH
 
 
-async def aside_unless(quick: bool, function: Callable[..., T], *arguments: Any) -> T:
+async def aside_unless[T](quick: bool, function: Callable[..., T], *arguments: Any) -> T:
     """Calls a function here if it is quick, and otherwise on another thread."""
     return function(*arguments) if quick else await asyncio.to_thread(function, *arguments)
 

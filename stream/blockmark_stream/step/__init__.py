@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from blockmark import Detector, Result
 from blockmark_stream.records.events import AuthorPost, Batch, Event
-from blockmark_stream.step.formats import S
+from blockmark_stream.step.formats import State
 from blockmark_stream.step.limits import Allowance, Limits
 from blockmark_stream.step.output import Evictable, Output
 from blockmark_stream.step.patience import Patience
@@ -128,7 +128,9 @@ class _Turn:
     def end_pools(self, allowance: Allowance) -> None:
         self._end(self._states.authors, allowance, self._pools.close, "author")
 
-    def _end(self, table: Table[S], allowance: Allowance, close: Callable[[str, S], None], kind: Evictable) -> None:
+    def _end[S: State](
+        self, table: Table[S], allowance: Allowance, close: Callable[[str, S], None], kind: Evictable
+    ) -> None:
         """Gives each state that is beyond the allowance its final update. One that fails is gone all the same."""
         for name, early in table.due(self._states.clock.now, allowance):
             if early:

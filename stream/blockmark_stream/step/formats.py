@@ -1,6 +1,6 @@
 """The stored form of each kind of state. A later version may append fields that have defaults."""
 
-from typing import Literal, TypeVar
+from typing import Literal
 
 import msgspec
 
@@ -86,12 +86,11 @@ class _Version(msgspec.Struct, array_like=True):
     format: int
 
 
-S = TypeVar("S", bound=State)
 encode_state = msgspec.msgpack.Encoder().encode
 _FROM_FORMAT_1 = {StreamState: format_1.stream_fields, AuthorState: format_1.author_fields}
 
 
-def decode_state(data: bytes, kind: type[S]) -> S:
+def decode_state[S: State](data: bytes, kind: type[S]) -> S:
     """Reads a state that this or any earlier version stored."""
     try:
         version = msgspec.msgpack.decode(data, type=_Version).format

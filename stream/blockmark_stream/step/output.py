@@ -43,7 +43,7 @@ class Output:
     """By the stream's name."""
     evicted: Counter[Evictable] = field(default_factory=Counter)
 
-    def followed_by(self, later: "Output") -> "Output":
+    def followed_by(self, later: Output) -> Output:
         """Returns both as one. `later` is from pooling this one's posts."""
         return Output(
             updates=self.updates + later.updates,

@@ -2,11 +2,11 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from typing import Generic, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
-from blockmark_stream.step.formats import S, encode_state
+from blockmark_stream.step.formats import State, encode_state
 from blockmark_stream.step.limits import Allowance
 
 
@@ -18,14 +18,14 @@ class Due(NamedTuple):
     """Whether that is for lack of room, and not for silence."""
 
 
-class _Row(msgspec.Struct, Generic[S], gc=False):
+class _Row[S: State](msgspec.Struct, gc=False):
     time: float
     offset: int
     size: int
     state: S | bytes
 
 
-class Table(Generic[S]):
+class Table[S: State]:
     def __init__(self, kind: type[S], weigh: Callable[[S], int] | None = None) -> None:
         """States are held encoded, which is compact, unless there is a way to `weigh` them as they are."""
         self._decode = msgspec.msgpack.Decoder(kind).decode

@@ -8,7 +8,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import msgspec
 
@@ -28,9 +28,6 @@ _FULL_DISK_SECONDS = 10
 _WARN_EVERY_SECONDS = 60
 
 _log = logging.getLogger(__name__)
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 
 @dataclass
@@ -91,7 +88,7 @@ class Backend(abc.ABC):
     async def close(self) -> None:
         await self.call(self._database.close)
 
-    async def call(self, function: Callable[P, T], *arguments: P.args, **named: P.kwargs) -> T:
+    async def call[**P, T](self, function: Callable[P, T], *arguments: P.args, **named: P.kwargs) -> T:
         """Runs on the one thread that uses the store. Calls take turns there, so each must be short."""
         return await asyncio.wrap_future(self._thread.submit(function, *arguments, **named))
 

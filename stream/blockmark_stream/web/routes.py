@@ -145,7 +145,7 @@ class Routes:
                         await asyncio.wait_for(changed.wait(), _KEEP_ALIVE_SECONDS)
                         continue
                 await asyncio.wait_for(response.write(data or b":\n\n"), _SLOW_READER_SECONDS)
-        except (ConnectionError, TimeoutError):
+        except ConnectionError, TimeoutError:
             if request.transport:
                 request.transport.abort()
             return response

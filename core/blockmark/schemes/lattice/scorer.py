@@ -95,7 +95,7 @@ class State(msgspec.Struct, array_like=True):
     spans: tuple[Span, ...] = ()
     span_open: bool = False
     format: int = 1
-    listed: "State | None" = None
+    listed: State | None = None
     """The state of the list's half of the prior, where that has lanes of its own."""
 
     def carried(self) -> Cells | None:

@@ -37,7 +37,7 @@ class _AnyFormat(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag="w
         return None
 
     @abc.abstractmethod
-    def pattern(self, secret: bytes, tokenizer: Tokenizer) -> "Pattern": ...
+    def pattern(self, secret: bytes, tokenizer: Tokenizer) -> Pattern: ...
 
     def scorer(self, secret: bytes, tokenizer: Tokenizer, question: Question) -> Scorer:
         if question.paper:
@@ -92,7 +92,7 @@ class Weave(_AnyFormat, frozen=True):
         opening = f"opening until p = {self.opening:g}" if self.has_opening else "no opening"
         return f"format 2, {self.payload_bits} bits, {self.salt_bits} of salt, {opening}"
 
-    def pattern(self, secret: bytes, tokenizer: Tokenizer) -> "Pattern":
+    def pattern(self, secret: bytes, tokenizer: Tokenizer) -> Pattern:
         from blockmark.schemes.weave.pattern import Pattern2
 
         return Pattern2(secret, tokenizer, self.payload_bits, self.salt_bits, opening=self.has_opening)
@@ -123,7 +123,7 @@ class Weave1(_AnyFormat, frozen=True):
     def describe(self) -> str:
         return f"format 1, {self.payload_bits} bits"
 
-    def pattern(self, secret: bytes, tokenizer: Tokenizer) -> "Pattern":
+    def pattern(self, secret: bytes, tokenizer: Tokenizer) -> Pattern:
         from blockmark.schemes.weave.pattern import Pattern1
 
         return Pattern1(secret, tokenizer, self.payload_bits)

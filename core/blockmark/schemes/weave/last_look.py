@@ -52,7 +52,7 @@ class LastLook:
         # All but the lowest frequencies of a long sum are as good as 0.
         bands = np.count_nonzero(counts @ self._ceilings > -50)
         logs = (counts @ self._transforms[:, : bands * _BAND].view(np.float64)).view(np.complex128)
-        lowest = round(counts @ self._moments[:, 0]) - _BELOW_MEAN
+        lowest = round(float(counts @ self._moments[:, 0])) - _BELOW_MEAN
         chances = np.roll(np.fft.irfft(np.exp(logs), _SUMS), -lowest)
         return max(float(chances[max(total - lowest, 0) :].sum()), 0.0) + _ERROR
 

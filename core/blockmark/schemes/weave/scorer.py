@@ -52,7 +52,7 @@ class _State(msgspec.Struct, array_like=True):
     matched: int = 0
     recent: int = 0
     spans: tuple[Span, ...] = ()
-    blind: "_State | None" = None
+    blind: _State | None = None
     """Beside a list: what the blind check makes of the payload, which it names first."""
     opening: float = 0.0
 

@@ -164,7 +164,7 @@ class Follower(Backend):
                     for event in self._events_of(update, records, first, last):
                         if isinstance(event.content, str):
                             pieces.setdefault(event.seq or 0, event.content)
-        except (KafkaError, TimeoutError):
+        except KafkaError, TimeoutError:
             return None
         finally:
             await consumer.stop()
