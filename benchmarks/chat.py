@@ -7,7 +7,7 @@ import random
 
 import numpy as np
 
-from benchmarks import corpus, vllm_peer
+from benchmarks import corpus
 from benchmarks.copies import COPIES, as_html
 from benchmarks.pooling import pooled
 from blockmark import Detector
@@ -36,6 +36,8 @@ def found(some):
 
 
 def beside_vllm(data):
+    from benchmarks import vllm_peer
+
     tokenizer, body = load_tokenizer(corpus.CHAT_MODEL), []
     for kind, tokens in LENGTHS:
         ours, theirs = (corpus.generations(data, "report", setup) for setup in (kind, f"{kind}-vllm"))

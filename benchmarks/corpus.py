@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from blockmark.keys import Key, Keyring
-from blockmark.schemes import Block, Codebook, Scheme, Weave, Weave1
+from blockmark.schemes import Block, Codebook, Scheme, Vllm, Weave, Weave1, has_marker
 from blockmark.text.tokenizer import load_tokenizer
 from blockmark_eval import shares
 
@@ -41,7 +41,7 @@ class Setup(NamedTuple):
     """A scheme, and how its texts are generated, at top-k 50."""
 
     create_scheme: Callable[[], Scheme] | None
-    """None for vLLM's own mark."""
+    """None for vLLM's own mark at its strongest, as the peer."""
     texts: dict
     model: str = MODEL
     temperature: float = 1.0
@@ -64,6 +64,8 @@ SETUPS = {
     "answers": _chat(Weave.create, "questions", 200, 400),
     "answers-1": _chat(Weave1.create, "questions", 200, 400),
     "answers-vllm": _chat(None, "questions", 200, 140),
+    "vllm": _chat(Vllm.create, "post-prompts", 256, 80),
+    "vllm-dual": _chat(functools.partial(Vllm.create, dual_alpha=0.1), "post-prompts", 256, 80),
     "codebook": Setup(Codebook.create, {"tune": 64, "report": 400}, temperature=0, tokens=128),
     "codebook-chat": Setup(Codebook.create, {"report": 200}, SMALL_CHAT_MODEL, 0, 128, prompts="questions"),
 }
@@ -128,12 +130,14 @@ def generate(generator, prompts, setup, key, payloads):
         if token is not None:
             batch[row]["tokens"].append(token)
 
-    if scheme_of(setup):
+    scheme = scheme_of(setup)
+    if has_marker(scheme):
         generator.generate(prompts, keyring(key, setup), payloads, keep)
     else:
         from benchmarks import vllm_peer
 
-        generator.run(prompts, {"logits_processor": [vllm_peer.Marker(key, generator.sampling)]}, keep)
+        marker = vllm_peer.Marker(key, generator.sampling, scheme or vllm_peer.DEFAULT, from_the_start=not scheme)
+        generator.run(prompts, {"logits_processor": [marker]}, keep)
     return batch
 
 

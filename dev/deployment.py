@@ -39,10 +39,9 @@ class Service:
     def log(self):
         return self._log.read_text()
 
-    def wait_for(self, words, count=1):
-        wait_until(
-            lambda: self.process.poll() is not None or self.log.count(words) >= count, f"{words!r} in {self._log}"
-        )
+    def wait_for(self, words, count=1, seconds=90):
+        what = f"{words!r} in {self._log}"
+        wait_until(lambda: self.process.poll() is not None or self.log.count(words) >= count, what, seconds)
         if self.log.count(words) < count:
             raise RuntimeError(f"it ended with {self.process.returncode}:\n{self.log}")
         return self

@@ -11,6 +11,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from blockmark import Block, Detector, Key, Keyring
+from blockmark.schemes.base import NO_TOKEN
 from blockmark.text.tokenizer import load_tokenizer
 from blockmark_stream.demo import recordings
 from dev.deployment import BLOCKMARK, Api, Deployment, Service
@@ -48,13 +49,17 @@ def plain_words(name):
     return np.array([tokens[bounds[i]] for i in range(len(words)) if bounds[i + 1] - bounds[i] == 1])
 
 
+def favoured(marker, payload, tokens):
+    return np.unpackbits(marker.favoured(payload, len(tokens), tokens[-1] if tokens else NO_TOKEN), bitorder="little")
+
+
 def marked_tokens(key, payload, count=200, agreement=0.92, seed=0):
     """Random words that follow a key's marker: a mark of known strength, with no model."""
     marker = key.scheme.marker(key.secret, load_tokenizer(key.tokenizer.name))
     rng, words, tokens = np.random.default_rng(seed), plain_words(key.tokenizer.name), []
     for _ in range(count):
         on_target = rng.random() <= agreement
-        tokens.append(int(rng.choice(words[marker.favoured(payload, tokens)[words] == on_target])))
+        tokens.append(int(rng.choice(words[favoured(marker, payload, tokens)[words] == on_target])))
     return tokens
 
 

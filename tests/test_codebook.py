@@ -10,7 +10,7 @@ from blockmark import Codebook, ConfigError, Detector, Key, Keyring
 from blockmark.schemes.codebook.search import nearest
 from blockmark.schemes.codebook.words import Words, chances_within, threshold_distance
 from blockmark.text.tokenizer import load_tokenizer
-from tests.conftest import GPT2, HUMAN, human_text, json_lines, marked_text, marked_tokens, pieces, run
+from tests.conftest import GPT2, HUMAN, favoured, human_text, json_lines, marked_text, marked_tokens, pieces, run
 from tests.test_text import cut, texts
 
 
@@ -53,7 +53,7 @@ def test_exactly_the_threshold_of_wrong_bits_is_flagged(key, detector):
         words = np.array(marked_tokens(key, 0, 300))
         for place in range(128):
             tokens.append(
-                int(words[marker.favoured(9_999_999, tokens)[words] != (place % 5 == 0 and place < 5 * count)][0])
+                int(words[favoured(marker, 9_999_999, tokens)[words] != (place % 5 == 0 and place < 5 * count)][0])
             )
             words = np.roll(words, 7)
         return tokens

@@ -88,7 +88,7 @@ def start_monitoring(deployment, targets, webhook_address):
 def test_a_wave_of_marked_posts_reaches_the_webhook_and_every_panel_has_data(deployment, webhook, key):
     require("prometheus", "prometheus-alertmanager")
     (deployment.folder / "token").write_text(TOKEN + "\n")
-    secured = ["--token-file", deployment.folder / "token"]
+    secured = ["--token-file", deployment.folder / "token", "--ledger", deployment.folder / "ledger.sqlite"]
     processor = deployment.create_topics().processor("--port", 0, "--decoy-share", 1, *secured)
     model = ["--model", "distilbert/distilgpt2", "--min-tokens", 130, "--max-tokens", 130, "--seed", 1]
     worker = deployment.worker(*model, "--metrics-port", 0, *secured)

@@ -139,7 +139,7 @@ def test_tokens_that_were_accepted_before_a_revocation_are_still_read(make):
 def test_a_pool_is_judged_again_under_each_key_that_still_detects():
     old, new, state = weave_key("old"), weave_key("new"), b""
     both = Detector(Keyring([old, new]))
-    for key, payload, count in ((old, 1, 200), (new, 2, 100)):
+    for key, payload, count in ((old, 1, 200), (new, 2, 200)):
         latest, state = both.pool(state, woven(key, payload, count))
     results = both.pooled(state)
     assert [(r.verdict, r.key_id, r.payload) for r in results] == [

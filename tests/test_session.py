@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import re
 import subprocess
 import sys
 import textwrap
@@ -12,7 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blockmark import BlockmarkError, Detector, Key, Keyring, Session, Weave
+from blockmark.marking.endings import Ending
 from blockmark.marking.growing import GrowingText
+from blockmark.marking.recent import NO_TEXT, RecentTexts
 from blockmark.text.decoder import Decoder
 from blockmark.text.reader import reader_for
 from blockmark.text.tokenizer import load_tokenizer
@@ -194,7 +197,7 @@ def test_any_row_is_decoded_and_read_as_its_whole_text_is(family, data):
     tokens += tokenizer.encode([" the end"])[0].tolist()
     for count, token in enumerate(tokens, 1):
         text += decoder.step(token)
-        growing.advance(token)
+        growing.written.append(token)
         assert text + decoder.held == reference_text(tokenizer, tokens[:count])
     assert growing.tokens == reader.read_whole([text])[0].tolist()
 
@@ -203,7 +206,7 @@ def test_a_run_without_spaces_is_read_as_its_whole_text_is():
     tokenizer, text = load_tokenizer(GPT2), "a " + "ab3-" * 600 + " end"
     growing = GrowingText(tokenizer, reader_for(tokenizer))
     for token in tokenizer.encode([text])[0].tolist():
-        growing.advance(token)
+        growing.written.append(token)
     assert growing.tokens == reader_for(tokenizer).read_whole([text])[0].tolist()
 
 
@@ -214,7 +217,7 @@ def test_every_step_is_marked_in_the_context_that_the_detector_sees(family):
     for text in [NUMERIC] if family == T5 else LAYOUTS:  # T5 cannot write line ends
         tokens, growing = reader.read_whole([text])[0].tolist(), GrowingText(tokenizer, reader)
         for count, token in enumerate(tokens[:-1], 1):
-            growing.advance(token)
+            growing.written.append(token)
             assert growing.tokens == tokens[:count], tokenizer.reference.decode(tokens[:count])
 
 
@@ -234,5 +237,51 @@ def test_quotes_are_counted_as_the_detector_will(detector):
     tokenizer, text = load_tokenizer(GPT2), "I don’t know, “she” said.\n\nIt’s 😀 fine"
     growing, tokens = GrowingText(tokenizer, reader_for(tokenizer)), tokenizer.reference.encode(text).ids
     for token in tokens:
-        growing.advance(token)
+        growing.written.append(token)
     assert len(growing.tokens) == detector.detect(text).tokens != len(tokens)
+
+
+def recent_after_each(tokenizer, form, rows):
+    """Yields, after each token of some rows, their lengths and last tokens for a detector."""
+    follower, texts, endings = (
+        RecentTexts(tokenizer, reader_for(tokenizer, form)),
+        [NO_TEXT] * len(rows),
+        [Ending()] * len(rows),
+    )
+    for tokens in zip(*rows, strict=True):
+        recent = follower.advance(texts, endings, list(tokens))
+        texts = [text.tobytes() for text in recent]
+        yield [(text["length"], text["tokens"][: text["kept"]].tolist()) for text in recent]
+
+
+def assert_recent_as_growing(tokenizer, form, rows):
+    alone = [GrowingText(tokenizer, reader_for(tokenizer, form)) for _ in rows]
+    for place, texts in enumerate(recent_after_each(tokenizer, form, rows)):
+        for growing, row, (length, recent) in zip(alone, rows, texts, strict=True):
+            growing.written.append(row[place])
+            assert (length, recent) == (len(growing.tokens), growing.tokens[length - len(recent) :])
+            assert len(recent) >= min(length, 496)
+
+
+@pytest.mark.parametrize("form", ["plain", "sent"])
+@pytest.mark.parametrize("family", ["qwen", "mistral", GPT2])
+def test_a_batch_is_followed_as_each_text_alone_is(family, form):
+    tokenizer = load_tokenizer(tokenizer_name(family))
+    texts = [
+        *LAYOUTS,
+        '## Hi\n> quoted &amp; <a href="x y">linked</a>, **so** x<3 > 2\r\nI don’t — “Know”… ❤️ 👩‍🚀 ÉTÉ İz ',
+        "他说，今天的天气很好。我们去公园散步吧！" * 2 + "很长" * 40 + " Привет, Мир! ",
+        "a" + "b3/" * 90 + " ",
+    ]
+    rows = [tokenizer.encode([text * (1 + 4000 // len(text))])[0][:700].tolist() for text in texts]
+    assert_recent_as_growing(tokenizer, form, [row[: min(map(len, rows))] for row in rows])
+
+
+@pytest.mark.parametrize("family", ["mistral", GPT2])
+@given(data=st.data())
+def test_any_row_is_followed_in_a_batch_as_it_is_alone(family, data):
+    tokenizer = load_tokenizer(tokenizer_name(family))
+    # A kernel does not join a letter with an accent or a look-alike from another token, and loses that word's mark.
+    joins = re.compile("[\u0300-\u052f]")
+    row = [token for token in data.draw(odd_rows(tokenizer)) if not joins.search(tokenizer.reference.decode([token]))]
+    assert_recent_as_growing(tokenizer, "plain", [row])

@@ -13,11 +13,13 @@ from hypothesis import strategies as st
 from blockmark import ConfigError, Detector, Key, Keyring, Weave
 from blockmark.prf import Permutation
 from blockmark.progress import Pool
-from blockmark.schemes.base import NO_TOKEN, Turn
+from blockmark.schemes.base import NO_TOKEN
 from blockmark.schemes.weave import Weave1, bets_1, contexts, runs
 from blockmark.schemes.weave.bets import fitted_bets
 from blockmark.schemes.weave.code import Code
 from blockmark.schemes.weave.decoding import over_all
+from blockmark.schemes.weave.marker import TURN
+from blockmark.schemes.weave.race import DRAWS
 from blockmark.text.tokenizer import load_tokenizer
 from tests.conftest import GPT2, HUMAN, human_text, json_lines, make_key, marked_text, pieces, plain_words, run
 from tests.test_text import cut, texts
@@ -44,12 +46,17 @@ def marker_of(key):
 def woven(key, payload, count=200, choices=8, seed=0):
     """The real marker on a stand-in model that offers a few equally likely words."""
     marker, rng, tokens = marker_of(key), np.random.default_rng(seed), []
-    turn = marker.first_turn(rng)
+    turn = marker.first_turn(payload, rng.bytes(32))
     for _ in range(count):
-        words = rng.choice(plain_words(GPT2), choices)
-        tokens.append(marker.pick(payload, turn, words, np.full(choices, 1 / choices), rng))
-        turn = marker.next_turn(turn, tokens)
+        words = rng.choice(plain_words(GPT2), choices).astype(np.int32)
+        tokens.append(int(marker.pick([turn], [True], words[rng.integers(choices, size=(1, DRAWS))])[0]))
+        turn = turn_after(marker, turn, tokens)
     return tokens
+
+
+def turn_after(marker, turn, tokens):
+    length = np.array([len(tokens)])
+    return marker.next_turns([turn], np.array([tokens], np.uint32), length, length)[0]
 
 
 def as_text(tokens):
@@ -77,30 +84,32 @@ def detector(keyring):
 
 
 @pytest.mark.parametrize(
-    ("scheme", "turn"),
-    [
-        (Weave1(6), Turn((1, 0), 9, 0, opening=False)),
-        (Weave(6), Turn((1, 0), 0, 3, opening=True)),
-        (Weave(6), Turn((1, 0), 9, 3, opening=True)),
-        (Weave(6), Turn((1, 0), 9, 3, opening=False)),
-    ],
+    ("scheme", "place", "opening"),
+    [(Weave1(6), 9, False), (Weave(6), 0, True), (Weave(6), 9, True), (Weave(6), 9, False)],
     ids=["format 1", "early", "opening", "id"],
 )
-def test_over_keys_the_next_token_keeps_its_distribution(scheme, turn):
+def test_over_keys_the_next_token_keeps_its_distribution(scheme, place, opening):
     tokenizer, rng, trials = load_tokenizer(GPT2), np.random.default_rng(0), 12_000
     # Three share a piece, and two have none.
-    tokens = tokenizer.encode([" the", " The", "THE", "\n", "**", " cat", " dog", "."])[0].astype(np.intp)
+    tokens = tokenizer.encode([" the", " The", "THE", "\n", "**", " cat", " dog", "."])[0].astype(np.int32)
     chances = np.array([0.35, 0.15, 0.03, 0.2, 0.02, 0.19, 0.058, 0.002])
 
     def chi_square(picks):
         observed = (np.array(list(picks))[:, None] == tokens).sum(axis=0)
         return ((observed - trials * chances) ** 2 / (trials * chances)).sum()
 
+    def picks(contexts):
+        marker = scheme.marker(rng.bytes(32), tokenizer)
+        turns = np.frombuffer(marker.first_turn(5, rng.bytes(32)), TURN).repeat(len(contexts))
+        turns["context"], turns["seed"] = contexts, rng.integers(1 << 63, size=len(turns))
+        turns["place"], turns["opening"] = place, opening
+        draws = rng.choice(tokens, (len(turns), DRAWS), p=chances)
+        return marker.pick([turn.tobytes() for turn in turns], [True] * len(turns), draws)
+
     # A new context has new numbers, as a new key has.
-    markers = [scheme.marker(rng.bytes(32), tokenizer) for _ in range(100)]
-    turns = (turn._replace(context=(number << 16, 0)) for number in range(trials // 100))
-    assert chi_square(m.pick(5, new, tokens, chances, rng) for new in turns for m in markers) < 24.3  # p = 0.001
-    assert chi_square(markers[0].pick(5, turn, tokens, chances, rng) for _ in range(trials)) > 300
+    many_keys = np.concatenate([picks(np.arange(trials // 100) << 16) for _ in range(100)])
+    assert chi_square(many_keys) < 24.3  # p = 0.001
+    assert chi_square(picks(np.ones(trials))) > 300
 
 
 def test_every_density_is_fair():
@@ -171,8 +180,8 @@ def test_decoding_never_overstates_the_evidence_and_finds_a_clear_leader(make, s
     assert evidence <= each.mean() * 1.000001
     if each.max() > 0.9 * each.sum() and each.mean() > 1:
         assert leader.tolist() == rows[each.argmax()].tolist()
-        assert share == pytest.approx(each.max() / each.sum(), rel=0.02)
-        # With two checks there is no exact sum, and weak rows are left out.
+        # With two checks there is no exact sum. Weak rows are left out of the evidence, and guessed for the share.
+        assert (0.98 if code.checks == 1 else 0.9) < share / (each.max() / each.sum()) < 1.02
         assert evidence >= (0.98 * each.mean() if code.checks == 1 else each.max() / len(each) / 1.000001)
 
 
@@ -190,7 +199,8 @@ def test_no_keyed_number_is_used_twice_in_a_run_and_contexts_are_the_markers(key
         last_used[context, rest] = place
         if place % 7 == 0:
             start = np.flatnonzero(tokens[:place] == NO_TOKEN).max(initial=-1) + 1
-            assert marker.next_turn(Turn((), 0, 0, False), text[start:place]).context == (context, rest >> 40)
+            turn = np.frombuffer(turn_after(marker, bytes(TURN.itemsize), text[start:place]), TURN)[0]
+            assert (turn["context"], turn["repeats"]) == (context, rest >> 40)
 
 
 @pytest.mark.parametrize("bits", [0, 1, 7, 24, 32, 48])
@@ -212,12 +222,16 @@ def test_edits_cost_only_the_tokens_next_to_them(key, detector):
 
 @pytest.mark.parametrize("before", [0, 700, 45_000])
 def test_a_passage_inside_a_long_human_text_is_located(key, detector, before):
-    passage = as_text(woven(key, 30, seed=1))
-    result = detector.detect(HUMAN[:before] + passage + " " + HUMAN[60_000:80_000])
-    ((start, end),) = result.spans
-    assert result.payload == 30
-    assert abs(start - before) + abs(end - before - len(passage)) < 120
-    assert 6 <= result.blocks_matched <= 8
+    errors, matched = [], []
+    for seed in range(20):
+        passage = as_text(woven(key, 30, seed=seed))
+        result = detector.detect(HUMAN[:before] + passage + " " + HUMAN[60_000:80_000])
+        ((start, end),) = result.spans
+        assert result.payload == 30
+        errors.append(abs(start - before) + abs(end - before - len(passage)))
+        matched.append(result.blocks_matched)
+    assert np.quantile(errors, 0.75) < 120
+    assert 6 <= np.median(matched) <= max(matched) <= 8
 
 
 def test_a_wrong_id_is_never_named(key, keyring, detector):

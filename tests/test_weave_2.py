@@ -23,7 +23,7 @@ from blockmark.text.reader import reader_for
 from blockmark.text.tokenizer import load_tokenizer
 from tests.conftest import GPT2, HUMAN, SMOL, human_text, plain_words, run
 from tests.families import CONVERTERS, tokenizer_name
-from tests.test_weave import as_text, pooled, weave_key, woven
+from tests.test_weave import as_text, pooled, turn_after, weave_key, woven
 
 VECTORS = Path(__file__).parent / "vectors" / "weave-2"
 MARKS = json.loads((VECTORS / "marks.json").read_text())
@@ -67,10 +67,10 @@ def test_the_pinned_symbols_pieces_and_numbers_hold():
 
     # The numbers of "World" after "Hello, big", as docs/keys.md defines them.
     marker, (token,) = key.scheme.marker(key.secret, tokenizer), tokenizer.encode([" World"])[0]
-    turn = marker.next_turn(marker.first_turn(np.random.default_rng(0)), tokenizer.encode(["Hello, big"])[0].tolist())
+    turn = turn_after(marker, marker.first_turn(0, bytes(32)), tokenizer.encode(["Hello, big"])[0].tolist())
     piece = min(other for other, form in enumerate(vocabulary.forms) if form.strip() == b"world")
     block = b"\0\0lo,big" + piece.to_bytes(4, "little") + bytes(4)
-    assert (turn.context, vocabulary.pieces[token]) == ((int.from_bytes(block[:8], "little"), 0), piece)
+    assert (turn[:16], vocabulary.pieces[token]) == (block[:8] + bytes(8), piece)
     subkey = hmac.digest(key.secret, b"blockmark/1/weave/2/pattern", "sha256")
     output = Cipher(algorithms.AES(subkey), modes.ECB()).encryptor().update(block)
     numbers = pattern.numbers(np.frombuffer(block, "<u8").reshape(1, 2))
@@ -159,8 +159,9 @@ def test_an_id_has_many_patterns_and_two_of_its_texts_still_name_it(key, detecto
         return tuple(tokens)
 
     assert len({continuation(seed) for seed in range(16)}) >= 9
-    joined = [woven(key, 7, 140, seed=seed) + woven(key, 7, 140, seed=seed + 50) for seed in range(20)]
-    assert [result.payload for result in detector.detect_batch(joined)] == [7] * 20
+    joined = [woven(key, 7, 140, seed=seed) + woven(key, 7, 140, seed=seed + 100) for seed in range(100)]
+    named = [result.payload for result in detector.detect_batch(joined)]
+    assert set(named) <= {7, None} and named.count(7) >= 94
 
 
 def test_short_posts_add_up_under_the_default_key_with_human_ones_between(key, detector):

@@ -15,7 +15,7 @@ from benchmarks.quick_cpu import quicken
 from blockmark.generation import Generator, Sampling
 from blockmark.marking.growing import GrowingText
 from blockmark.schemes.weave.contexts import EARLY_TOKENS
-from blockmark.schemes.weave.marker import DRAWS, LIKELY
+from blockmark.schemes.weave.race import DRAWS, LIKELY
 from blockmark.text.plain import BLANK, plain_vocabulary
 from blockmark.text.reader import reader_for
 
@@ -120,7 +120,7 @@ def chances_of_pieces(recording, tokenizer):
                 race[other] += chance
             race[piece] += (1 - race[piece]) / DRAWS
             races[vocabulary.lengths[growing.tokens].sum(), piece] = race
-        growing.advance(int(token))
+        growing.written.append(token)
     text = tokenizer.reference.decode(recording.tokens)
     tokens = reader.read_whole([text])[0]
     lengths = vocabulary.lengths[tokens]

@@ -129,10 +129,10 @@ class _Segments:
         self._lists = [Words(secret_of(f"{seed}/{value}"), 1, delta) for value in range(code.alphabet)]
         self._segments = keyed_bytes(secret_of(seed), "segments", 4 * vocabulary).view("<u4") % code.length
 
-    def favoured(self, payload: int, text: Sequence[int]) -> NDArray[np.bool_]:
-        before = text[-1] if text else 0
+    def favoured(self, payload: int, place: int, before: int) -> NDArray[np.uint8]:
+        before = before if place else 0
         value = int(self._code.encode([payload])[0, self._segments[before]])
-        return self._lists[value].split(before, self._vocabulary).view(np.bool_)
+        return self._lists[value].split(before, self._vocabulary)
 
     def votes(self, tokens: Tokens) -> NDArray[np.int64]:
         segments, length = self._segments[np.append(0, tokens)[:-1]], self._code.length

@@ -19,9 +19,9 @@ def kernel(function: Callable[..., Any] | None = None, **options: Any) -> Any:
         return functools.partial(kernel, **options)
     options |= {"nogil": True, "error_model": "numpy"}
     # Numba notices a change only in the kernel's own file, so after an upgrade it could run the old code of a
-    # neighbour, of the constants that schemes share, or of an instruction from this package.
+    # neighbour, of the constants that schemes share, of the plain reading, or of an instruction from this package.
     folder = Path(function.__code__.co_filename).parent
-    version = _digest(folder, folder.parent, Path(__file__).parent)
+    version = _digest(folder, folder.parent, Path(__file__).parent.with_name("text"), Path(__file__).parent)
     try:
         return compile_with_cache(function, version, options)
     except RuntimeError:  # there is no folder that it may write to

@@ -1,57 +1,53 @@
 """Works out what to add to the logits, from the tokens that a mark favours.
 
-All arrays have one entry for each token on offer.
+Arrays have a row for each text, and a column for each token on offer. They are NumPy's or torch's, as `xp` says,
+so that logits on a device can stay there.
 """
 
 import math
+from types import ModuleType
+from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-Logits = NDArray[np.float32]
+type Array = Any
 
 # An end token this many nats below the best token is too unlikely to affect the text's length.
 _NEGLIGIBLE = 5.0
-_FORBID_OR_ALLOW = np.array([-np.inf, 0], np.float32)
+# Stands for greedy decoding, which it matches to within rounding.
+_COLDEST = 1e-7
 
 
-def favour(favoured: NDArray[np.bool_], delta: float, temperature: float) -> Logits:
+def favour(xp: ModuleType, favoured: Array, delta: float, temperatures: Array) -> Array:
     """Returns the bias that raises the favoured tokens by `delta`, or forbids the others if that is infinite."""
     if math.isinf(delta):
-        return _FORBID_OR_ALLOW.take(favoured.view(np.uint8))
-    bias = favoured.astype(np.float32)
+        return xp.where(favoured, xp.zeros_like(temperatures), -math.inf)
     # A temperature above 1 would otherwise divide the mark away.
-    bias *= delta * max(temperature, 1)
-    return bias
+    return favoured * (delta * temperatures.clip(min=1))
 
 
-def spare_forced_tokens(bias: Logits, logits: Logits, best: int) -> None:
+def spare_forced_tokens(xp: ModuleType, bias: Array, logits: Array) -> None:
     """Clears a bias that forbids every token which the user's constraints allow. Such a token goes unmarked."""
-    if bias[best] == -np.inf and (logits + bias).max() == -np.inf:
-        bias.fill(0)
+    bias[xp.amax(logits + bias, 1) == -math.inf] = 0
 
 
-def keep_chance_of_ending(bias: Logits, logits: Logits, best: int, ends: NDArray[np.intp], temperature: float) -> None:
-    """Sets the bias at `ends` so that those tokens keep their probability.
+def keep_chance_of_ending(xp: ModuleType, bias: Array, logits: Array, ends: list[int], temperatures: Array) -> None:
+    """Sets the bias in the columns `ends` so that those tokens keep their probability.
 
     Without this, marked text runs on whenever the end token is on the wrong side of the split.
     """
-    if not len(ends) or logits[ends].max() <= logits[best] - _NEGLIGIBLE:
+    if not ends:
         return
-    plain = logits.copy()
-    plain[ends] = -np.inf
-    marked = plain + bias
-    if marked.max() == -np.inf:  # ending is all that the mark allows
-        bias.fill(0)
-    else:
-        bias[ends] = _total(marked, temperature) - _total(plain, temperature)
+    may_end = xp.amax(logits[:, ends], 1) > xp.amax(logits, 1) - _NEGLIGIBLE
+    if not may_end.any():
+        return
+    plain, own, temperature = logits[may_end], bias[may_end], temperatures[may_end].clip(min=_COLDEST)
+    plain[:, ends] = -math.inf
+    marked = plain + own
+    own[:, ends] = _total(xp, marked, temperature) - _total(xp, plain, temperature)
+    own[xp.amax(marked, 1) == -math.inf] = 0  # ending is all that the mark allows
+    bias[may_end] = own
 
 
-def _total(logits: Logits, temperature: float) -> float:
-    """Returns the logit of one token that would be as likely as all of these together."""
-    top = float(logits.max())
-    if temperature == 0:
-        return top
-    with np.errstate(over="ignore"):  # some processors rule a token out with the lowest finite number
-        weights = np.exp((logits - top) / temperature)
-    return top + temperature * math.log(weights.sum())
+def _total(xp: ModuleType, logits: Array, temperatures: Array) -> Array:
+    """Returns, as a column, the logit of one token that would be as likely as all of a row's together."""
+    top = xp.amax(logits, 1)[:, None]
+    return top + temperatures * xp.log(xp.exp((logits - top) / temperatures).sum(1))[:, None]

@@ -2,10 +2,10 @@
 
 import time
 import weakref
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from blockmark.key import Key
 from blockmark.text.tokenizer import Tokenizer
@@ -18,7 +18,9 @@ RECEIPT_DAYS = 90.0
 
 class _Notes:
     def __init__(self) -> None:
-        self.tokens = np.empty(0, np.int64)
+        self.tokens: Sequence[int] = ()
+        self.count = 0
+        """How many of those count. Their owner may go on adding to them."""
         self.picked: int | None = None
         """The token that was picked to follow those."""
         self.surprises: dict[int, float] = {}
@@ -38,19 +40,19 @@ class Recording:
         draft = Draft(key, issuer, self.payload, model, time.time(), tokenizer, np.empty(0, np.uint32), 0.0)
 
         def write() -> None:
-            tokens = notes.tokens if notes.picked is None else np.append(notes.tokens, notes.picked)
+            tokens = np.array([*notes.tokens[: notes.count], *([] if notes.picked is None else [notes.picked])])
             surprise = sum(nats for place, nats in notes.surprises.items() if place < len(tokens))
             if len(tokens):
                 ledger.writer.add(draft._replace(tokens=tokens.astype(np.uint32), surprise=surprise))
 
         self._write = weakref.finalize(self, write)
 
-    def note(self, tokens: ArrayLike, picked: int | None = None, surprise: float = 0.0) -> None:
+    def note(self, tokens: Sequence[int], picked: int | None = None, surprise: float = 0.0) -> None:
         notes = self._notes
-        notes.tokens, notes.picked = np.asarray(tokens), picked
+        notes.tokens, notes.count, notes.picked = tokens, len(tokens), picked
         if picked is not None:
-            notes.surprises[len(notes.tokens)] = surprise
+            notes.surprises[notes.count] = surprise
 
-    def finish(self, tokens: ArrayLike) -> None:
+    def finish(self, tokens: Sequence[int]) -> None:
         self.note(tokens)
         self._write()

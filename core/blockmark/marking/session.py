@@ -1,11 +1,12 @@
 """Marks one request, whatever engine runs the model."""
 
-import copy
 import functools
+import hashlib
 import math
 import secrets
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Self
+from collections.abc import Iterable, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING, Self, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -13,18 +14,21 @@ from numpy.typing import ArrayLike, NDArray
 from blockmark.errors import ConfigError
 from blockmark.keys import Key, Keyring
 from blockmark.marking import biasing
-from blockmark.marking.biasing import Logits
+from blockmark.marking.biasing import Array
 from blockmark.marking.growing import GrowingText
+from blockmark.marking.history import History
+from blockmark.marking.picking import Turns, catch_up
 from blockmark.marking.recording import Recording
-from blockmark.schemes.base import BiasMarker, Context, Marker, SamplingMarker, Turn
+from blockmark.schemes import has_marker
+from blockmark.schemes.base import CONTEXT_LENGTH, DRAW_BITS, BiasMarker, Marker, SamplingMarker
 from blockmark.text.reader import Reader, reader_for
 from blockmark.text.tokenizer import Tokenizer, find_tokenizer, load_tokenizer
 
 if TYPE_CHECKING:
     from blockmark.ledger import Ledger
+    from blockmark.marking.recent import RecentTexts
 
-# The position whose random numbers give a text its salt.
-_BEFORE_TEXT = (1 << 63) - 1
+NO_DISTRIBUTION = "the model gave NaN logits or ruled out every token; try it in float32"
 
 
 class Mark:
@@ -40,9 +44,25 @@ class Mark:
         self.biaser: BiasMarker | None = marker if isinstance(marker, BiasMarker) else None
         self.sampler: SamplingMarker | None = None if isinstance(marker, BiasMarker) else marker
 
+    def new_history(self, payload: int, seed: int | None) -> History:
+        if self.sampler is None:
+            return GrowingText(self.tokenizer, self.reader)
+        from blockmark.marking.recent import NO_TEXT  # it imports Numba, which takes half a second
+
+        randomness = secrets.token_bytes() if seed is None else hashlib.sha256(str(seed).encode()).digest()
+        return Turns(self.sampler.first_turn(payload, randomness), NO_TEXT)
+
+    @functools.cached_property
+    def recent_texts(self) -> RecentTexts:
+        from blockmark.marking.recent import recent_texts_for
+
+        return recent_texts_for(self.tokenizer, self.reader)
+
 
 @functools.lru_cache(maxsize=16)
-def _mark_for(key: Key, tokenizer: Tokenizer) -> Mark:
+def mark_for(key: Key, tokenizer: Tokenizer) -> Mark:
+    if not has_marker(key.scheme):
+        raise ConfigError(f"key {key.id} only reads marks")
     reader = reader_for(find_tokenizer(key.tokenizer, [tokenizer.ref.name]), key.scheme.form)
     return Mark(key.scheme.marker(key.secret, tokenizer), key_id=key.id, tokenizer=tokenizer, reader=reader)
 
@@ -68,24 +88,18 @@ class Session:
         temperature: float = 1.0,
         end_tokens: Iterable[int] = (),
         seed: int | None = None,
+        recording: Recording | None = None,
     ) -> None:
-        if not 0 <= temperature < math.inf:
-            raise ConfigError(f"temperature must be 0 or more, not {temperature}")
-        if mark.sampler and temperature == 0:
-            raise ConfigError(
-                f"greedy decoding cannot carry the mark of key {mark.key_id}, which lives in the sampler's choices; "
-                "sample with a temperature above 0 and a top-k other than 1, or use a block or codebook key"
-            )
+        _check_temperature(mark, temperature)
         self.key_id = mark.key_id
         self.payload = payload
         self.picks = mark.sampler is not None
         """Whether the mark is written with `pick`. Otherwise it is written with `bias`."""
-        self._mark = mark
-        self._temperature = float(temperature)
-        self._end_tokens = np.fromiter(end_tokens, np.intp)
-        self._randomness = _Randomness(secrets.randbits(128) if seed is None else seed)
-        self._history = self._new_history()
-        self._recording: Recording | None = None
+        # The rest serves this package's adapters, which mark many sessions at once.
+        self.mark, self.recording = mark, recording
+        self.temperature = float(temperature)
+        self.end_tokens = [int(token) for token in end_tokens]
+        self.history = mark.new_history(payload, seed)
 
     @classmethod
     def create(
@@ -111,14 +125,12 @@ class Session:
             raise ConfigError("an account needs a ledger, and takes the place of a payload")
         loaded = load_tokenizer(tokenizer)
         key = keyring.marking_key(loaded.ref.fingerprint)
-        mark = _mark_for(key, loaded)
-        session = cls(mark, key.check_payload(payload), temperature=temperature, end_tokens=end_tokens, seed=seed)
+        mark, payload, recording = mark_for(key, loaded), key.check_payload(payload), None
+        _check_temperature(mark, temperature)  # before an account is given an id
         if ledger:
-            recording = Recording(
-                ledger, key, loaded, account=account, payload=session.payload, model=model or tokenizer
-            )
-            session._recording, session.payload = recording, recording.payload
-        return session
+            recording = Recording(ledger, key, loaded, account=account, payload=payload, model=model or tokenizer)
+            payload = recording.payload
+        return cls(mark, payload, temperature=temperature, end_tokens=end_tokens, seed=seed, recording=recording)
 
     def pick(self, tokens: ArrayLike, logits: ArrayLike, *, candidates: ArrayLike | None = None) -> int:
         """Draws the token that follows `tokens`, which are the generated ones without the prompt.
@@ -126,68 +138,49 @@ class Session:
         `logits` are final: the temperature and all filters have been applied. There is one for each token of the
         vocabulary, or for each of `candidates`. Over keys, every token keeps its probability.
         """
-        sampler = self._mark.sampler
-        if sampler is None:
-            raise ConfigError(f"key {self.key_id} marks by adding to the logits: call `bias`, not `pick`")
-        logits, candidates = _as_rows(logits, candidates)
+        logits, offered = _as_rows(logits, candidates)
         possible = (logits != -np.inf).nonzero()[0]
-        offered = possible if candidates is None else candidates[possible]
-        logits = logits.take(possible)
-        logits -= logits[_place_of_best(logits)]
-        chances = np.exp(logits).astype(np.float64)
-        chances *= 1 / chances.sum()
-        history = self._follow(tokens)
-        rng = self._randomness.at(len(history.written))
-        assert history.turn is not None
-        if history.turn.context in history.used_contexts:  # marking it again would repeat the choice, and loop
-            token = int(rng.choice(offered, p=chances))
-        else:
-            token = sampler.pick(self.payload, history.turn, offered, chances, rng)
-        if self._recording:
-            self._recording.note(history.written, token, -math.log(chances[offered == token].sum()))
-        return token
+        totals = np.exp(logits[possible] - logits.max()).cumsum(dtype=np.float64)
+        self.history.follow(_as_tokens(tokens))
+        picking = Picking([self])
+        drawn = totals.searchsorted(picking.numbers[:, :, 0] * (totals[-1] / 2**DRAW_BITS), side="right")
+        return int(picking.choose(offered[possible[drawn]].astype(np.int32))[0])
 
-    def bias(self, tokens: ArrayLike, logits: ArrayLike, *, candidates: ArrayLike | None = None) -> Logits:
+    def bias(self, tokens: ArrayLike, logits: ArrayLike, *, candidates: ArrayLike | None = None) -> NDArray[np.float32]:
         """Returns what to add to the logits that follow `tokens`, which are the generated ones without the prompt.
 
         `logits` come after penalties and constraints, but before temperature, top-k and top-p. Those would often
         leave no second token to prefer. There is one for each token of the vocabulary, or for each of `candidates`.
         """
-        biaser = self._mark.biaser
-        if biaser is None:
+        logits, offered = _as_rows(logits, candidates)
+        self.history.follow(_as_tokens(tokens))
+        favoured = np.unpackbits(self.favoured(), bitorder="little").view(np.bool_).take(offered[None], mode="clip")
+        ends = [int(place) for token in self.end_tokens for place in np.flatnonzero(offered == token)]
+        temperature, padding = np.full((1, 1), self.temperature, np.float32), offered >= self.mark.tokenizer.size
+        with np.errstate(over="ignore", invalid="ignore"):  # tokens that are ruled out have no finite logit
+            return np.asarray(bias_for(np, self, favoured, logits[None], temperature, padding, ends)[0])
+
+    def favoured(self) -> NDArray[np.uint8]:
+        """Returns a bit for each token, which is set if it would carry the mark after the history."""
+        biaser, text = self.mark.biaser, self.history
+        if biaser is None or not isinstance(text, GrowingText):
             raise ConfigError(f"key {self.key_id} marks by drawing the token: call `pick`, not `bias`")
-        logits, candidates = _as_rows(logits, candidates)
-        best = _place_of_best(logits)
-        history = self._follow(tokens)
-        if self._recording:
-            self._recording.note(history.written)
-        favoured = biaser.favoured(self.payload, history.text.tokens)
-        # Padding makes logits wider than the vocabulary, and unused added tokens make them narrower.
-        if candidates is None:
-            bias = biasing.favour(favoured[: len(logits)], biaser.delta, self._temperature)
-            if len(bias) < len(logits):
-                bias = np.concatenate([bias, np.full(len(logits) - len(bias), -np.inf, np.float32)])
-        else:
-            bias = biasing.favour(favoured.take(candidates, mode="clip"), biaser.delta, self._temperature)
-            bias[candidates >= len(favoured)] = -np.inf
-        biasing.spare_forced_tokens(bias, logits, best)
-        if len(self._end_tokens):
-            ends = _places_of(self._end_tokens, candidates, len(logits))
-            biasing.keep_chance_of_ending(bias, logits, best=best, ends=ends, temperature=self._temperature)
-        return bias
+        if self.recording:
+            self.recording.note(text.written)
+        return biaser.favoured(self.payload, *text.end())
 
     def finish(self, tokens: ArrayLike) -> None:
         """Gives the ledger, if there is one, the receipt for these generated tokens. It does not wait for that.
 
         Only the first call counts. A session that is dropped without one records the last tokens that it knew.
         """
-        if self._recording:
-            self._recording.finish(_as_tokens(tokens))
+        if self.recording:
+            self.recording.finish(_as_tokens(tokens).tolist())
 
     def copy(self) -> Self:
         """Returns an independent session in the same state, for trying a draft without a replay afterwards."""
         other = object.__new__(type(self))
-        vars(other).update(vars(self), _history=self._history.copy(), _randomness=_Randomness(self._randomness.seed))
+        vars(other).update(vars(self), history=self.history.copy())
         return other
 
     __copy__ = copy
@@ -195,57 +188,51 @@ class Session:
     def __deepcopy__(self, _memo: object) -> Self:
         return self.copy()
 
-    def _new_history(self) -> _History:
-        sampler = self._mark.sampler
-        return _History(self._mark, sampler.first_turn(self._randomness.at(_BEFORE_TEXT)) if sampler else None)
 
-    def _follow(self, tokens: ArrayLike) -> _History:
-        written = _as_tokens(tokens)
-        if not written.tobytes().startswith(self._history.written.tobytes()):
-            self._history = self._new_history()
-        self._history.extend_to(written)
-        return self._history
+class Picking:
+    """One step of some sessions under one key. The caller turns `numbers` into draws, and `choose` picks among them."""
 
+    def __init__(self, sessions: Sequence[Session]) -> None:
+        marker = sessions[0].mark.sampler
+        if marker is None:
+            raise ConfigError(f"key {sessions[0].key_id} marks by adding to the logits: call `bias`, not `pick`")
+        self._sessions, self._marker = sessions, marker
+        histories = cast("list[Turns]", [session.history for session in sessions])
+        catch_up(histories, marker, sessions[0].mark.recent_texts)
+        self._turns = [history.turn for history in histories]
+        self._unused = [history.turn[:CONTEXT_LENGTH] not in history.used_contexts for history in histories]
+        self.numbers = marker.random_numbers(self._turns)
 
-class _History:
-    """Holds all that a session has worked out from the tokens so far."""
-
-    def __init__(self, mark: Mark, turn: Turn | None) -> None:
-        self.written: NDArray[np.int64] = np.empty(0, np.int64)
-        self.text = GrowingText(mark.tokenizer, mark.reader)
-        self.turn = turn
-        self.used_contexts: set[Context] = set()
-        self._sampler = mark.sampler
-
-    def extend_to(self, written: NDArray[np.int64]) -> None:
-        for token in written[len(self.written) :].tolist():
-            self.text.advance(token)
-            if self._sampler and self.turn:
-                if self._sampler.carries(token):
-                    self.used_contexts.add(self.turn.context)
-                self.turn = self._sampler.next_turn(self.turn, self.text.tokens)
-        self.written = written
-
-    def copy(self) -> Self:
-        other = copy.copy(self)
-        other.text = self.text.copy()
-        other.used_contexts = self.used_contexts.copy()
-        return other
+    def choose(self, draws: NDArray[np.int32]) -> NDArray[np.int32]:
+        picks = self._marker.pick(self._turns, self._unused, draws)
+        if self._sessions[0].recording:
+            surprises = -np.log((draws == picks[:, None]).mean(axis=1))
+            for session, token, surprise in zip(self._sessions, picks.tolist(), surprises.tolist(), strict=True):
+                if session.recording:
+                    session.recording.note(session.history.written, token, surprise)
+        return picks
 
 
-class _Randomness:
-    """Gives each position of a text its own random numbers, so that they do not depend on earlier calls."""
+def bias_for(
+    xp: ModuleType, first: Session, favoured: Array, logits: Array, temperatures: Array, padding: Array, ends: list[int]
+) -> Array:
+    """Returns the bias of some rows under the `first` one's key. The columns `padding` stand for no token."""
+    assert first.mark.biaser is not None
+    bias = biasing.favour(xp, favoured, first.mark.biaser.delta, temperatures)
+    bias[:, padding] = -math.inf
+    biasing.spare_forced_tokens(xp, bias, logits)
+    biasing.keep_chance_of_ending(xp, bias, logits, ends, temperatures)
+    return bias
 
-    def __init__(self, seed: int) -> None:
-        self.seed = seed
-        self._rng = np.random.Generator(np.random.Philox(seed))
-        self._start = self._rng.bit_generator.state
 
-    def at(self, position: int) -> np.random.Generator:
-        # Drawing counts up from the counter's first word, and never reaches its last.
-        self._start["state"]["counter"][-1] = position
-        self._rng.bit_generator.state = self._start
-        return self._rng
+def _check_temperature(mark: Mark, temperature: float) -> None:
+    if not 0 <= temperature < math.inf:
+        raise ConfigError(f"temperature must be 0 or more, not {temperature}")
+    if mark.sampler and temperature == 0:
+        raise ConfigError(
+            f"greedy decoding cannot carry the mark of key {mark.key_id}, which lives in the sampler's choices; "
+            "sample with a temperature above 0 and a top-k other than 1, or use a block or codebook key"
+        )
 
 
 def _as_tokens(tokens: ArrayLike) -> NDArray[np.int64]:
@@ -255,23 +242,13 @@ def _as_tokens(tokens: ArrayLike) -> NDArray[np.int64]:
     return written
 
 
-def _as_rows(logits: ArrayLike, candidates: ArrayLike | None) -> tuple[Logits, NDArray[np.intp] | None]:
+def _as_rows(logits: ArrayLike, candidates: ArrayLike | None) -> tuple[NDArray[np.float32], NDArray[np.intp]]:
     row = np.asarray(logits, np.float32)
-    ids = None if candidates is None else np.asarray(candidates, np.intp)
     if row.ndim != 1:
         raise ConfigError(f"logits must be one row of numbers, not an array of shape {row.shape}")
-    if ids is not None and ids.shape != row.shape:
+    ids = np.arange(len(row)) if candidates is None else np.asarray(candidates, np.intp)
+    if ids.shape != row.shape:
         raise ConfigError(f"got {len(row)} logits for candidates of shape {ids.shape}; give one for each")
+    if not math.isfinite(row.max(initial=-np.inf)):
+        raise ConfigError(NO_DISTRIBUTION)
     return row, ids
-
-
-def _place_of_best(logits: Logits) -> int:
-    if len(logits):
-        best = int(logits.argmax())  # NaN counts as the highest
-        if math.isfinite(logits[best]):
-            return best
-    raise ConfigError("the model gave NaN logits or ruled out every token; try it in float32")
-
-
-def _places_of(tokens: NDArray[np.intp], candidates: NDArray[np.intp] | None, width: int) -> NDArray[np.intp]:
-    return tokens[tokens < width] if candidates is None else np.flatnonzero(np.isin(candidates, tokens))

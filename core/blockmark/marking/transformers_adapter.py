@@ -13,8 +13,9 @@ from transformers import GenerationConfig, LogitsProcessor, StoppingCriteria
 from blockmark.errors import ConfigError
 from blockmark.key import check_account
 from blockmark.keys import Keyring
+from blockmark.marking import device, history
 from blockmark.marking import transformers_internals as internals
-from blockmark.marking.session import Session
+from blockmark.marking.session import NO_DISTRIBUTION, Session
 from blockmark.marking.transformers_internals import BaseWatermarkingConfig, GenerationMode
 from blockmark.text.tokenizer import load_tokenizer
 
@@ -44,16 +45,16 @@ class MarkProcessor(LogitsProcessor):
             self._prompt_length = input_ids.shape[1]
             if self._ends is not None:
                 internals.watch_tokens(_Finisher(self._sessions, self._ends))
-        written = input_ids[:, self._prompt_length :].numpy(force=True)
-        logits = scores.float().numpy(force=True)
-        rows = zip(self._sessions, written, logits, strict=True)
+        elif (place := input_ids.shape[1] - self._prompt_length - 1) >= 0:
+            history.put_all((session.history for session in self._sessions), place, input_ids[:, -1].tolist())
         if self._sessions[0].picks:
-            picks = torch.tensor([[session.pick(tokens, row)] for session, tokens, row in rows], device=scores.device)
-            return torch.full_like(scores, -torch.inf).scatter_(dim=1, index=picks, value=0.0)
-        marked = np.empty_like(logits)
-        for (session, tokens, row), out in zip(rows, marked, strict=True):
-            np.add(row, session.bias(tokens, row), out=out)
-        return torch.from_numpy(marked).to(scores)
+            picks = device.pick_tokens(self._sessions, scores)
+            if (picks == device.NO_PICK).any():
+                raise ConfigError(NO_DISTRIBUTION)
+            return device.leave_only(torch.empty_like(scores), picks)
+        if not scores.amax(1).isfinite().all():
+            raise ConfigError(NO_DISTRIBUTION)
+        return scores + device.biases(self._sessions, scores).to(scores)
 
 
 class _Finisher(StoppingCriteria):

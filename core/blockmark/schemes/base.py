@@ -13,7 +13,7 @@ from blockmark.schemes.paper_rule import PaperRule
 from blockmark.text.tokenizer import Tokens
 
 Span = tuple[int, int]
-Context = tuple[int, ...]
+Counts = NDArray[np.int64]
 
 # Results list this many of the latest blocks and of the first spans, which bounds a stream's state.
 BLOCK_MAP_LENGTH = 64
@@ -158,35 +158,39 @@ class BiasMarker(Protocol):
     delta: float
     """Infinity forbids all other tokens."""
 
-    def favoured(self, payload: int, text: Sequence[int]) -> NDArray[np.bool_]:
-        """(vocabulary,): the tokens that would carry the mark after the tokens of `text`."""
+    def favoured(self, payload: int, place: int, before: int) -> NDArray[np.uint8]:
+        """Returns a bit for each token, lowest first. It is set if the token would carry the mark at this place."""
 
 
-class Turn(NamedTuple):
-    """All that the choice of a text's next token depends on, beside its payload."""
-
-    context: Context
-    """What the keyed numbers depend on."""
-    place: int
-    salt: int
-    opening: bool
+Turn = bytes
+"""All that the choice of a text's next token depends on, in its marker's own layout."""
+# A turn starts with this many bytes of context, which is what its keyed numbers depend on.
+CONTEXT_LENGTH = 16
+DRAW_BITS = 31
 
 
 class SamplingMarker(Protocol):
-    """Marks by drawing the token itself, from the final distribution."""
+    """Marks by choosing among some draws from the final distribution. It serves many texts in one call."""
 
-    def first_turn(self, rng: np.random.Generator) -> Turn: ...
+    def first_turn(self, payload: int, randomness: bytes) -> Turn: ...
 
-    def next_turn(self, turn: Turn, text: Sequence[int]) -> Turn:
-        """Returns the turn after `turn`. `text` has the tokens that a detector will read, up to the new turn."""
+    def next_turns(self, turns: Sequence[Turn], recent: Tokens, kept: Counts, lengths: Counts) -> list[Turn]:
+        """Returns the turn after each, for texts in which a detector will read `lengths` tokens.
+
+        Each row of `recent` starts with the last `kept` of those.
+        """
 
     def carries(self, token: int) -> bool:
         """Tells whether picking this token uses the keyed numbers of its turn's context."""
 
-    def pick(
-        self, payload: int, turn: Turn, tokens: NDArray[np.intp], chances: NDArray[np.float64], rng: np.random.Generator
-    ) -> int:
-        """One of `tokens`. Over keys each has its chance, provided that a text never uses one context twice."""
+    def random_numbers(self, turns: Sequence[Turn]) -> NDArray[np.int32]:
+        """Returns (turns, draws, 2) numbers of DRAW_BITS, with which the caller draws tokens."""
+
+    def pick(self, turns: Sequence[Turn], unused: Sequence[bool], draws: NDArray[np.int32]) -> NDArray[np.int32]:
+        """Returns one of each row's draws. Over keys, each token keeps its chance.
+
+        A context that is not `unused` gets a plain draw. Marking it again would repeat the choice, and loop.
+        """
 
 
 Marker = BiasMarker | SamplingMarker

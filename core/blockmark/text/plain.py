@@ -57,10 +57,12 @@ class PlainVocabulary:
         spaced, capital = first_bytes == b" ", np.char.isupper(first_bytes)
         self.starts_word: NDArray[np.bool_] = spaced | capital
         # Other tokenizers put a space before a text's first word.
-        self._first_spelling = _CAPITAL if tokenizer.byte_level else _SPACED
+        first_spelling = _CAPITAL if tokenizer.byte_level else _SPACED
         data, bounds = _joined(self.forms)
         self._slots = np.zeros(1 << (2 * len(written)).bit_length(), _SLOT)
         _add_pieces(data, bounds, np.column_stack([spaced, capital | (first_bytes >= b"\x80"), ~spaced]), self._slots)
+        self.splitter = self._slots, first_spelling
+        """What `split_all` takes beside the text."""
         self.pieces: Tokens = _first_pieces(data, bounds, self._slots)
         """The lowest token that has the same first piece as its whole plain form, or BLANK."""
         self.lengths: NDArray[np.int64] = np.diff(np.append(0, np.cumsum(data != _SPACE))[bounds])
@@ -75,7 +77,7 @@ class PlainVocabulary:
         """Returns a token for each piece of some folded texts, as `Tokenizer.encode` returns them."""
         data, bounds = _joined([(text if text.isascii() else lower(text)).encode() for text in texts])
         tokens, counts = np.empty(len(data), np.uint32), np.zeros_like(bounds)
-        _split_all(data, bounds, self._slots, self._first_spelling, np.empty(LONGEST_PIECE, np.uint64), tokens, counts)
+        split_all(data, bounds, *self.splitter, np.empty(LONGEST_PIECE, np.uint64), tokens, counts)
         return tokens[: counts[-1]].copy(), counts.tolist()
 
 
@@ -207,7 +209,7 @@ def _first_of_two(data: Any, start: int, end: int, digests: Any, longest: Any, s
 
 
 @tight_loop
-def _split_all(data: Any, bounds: Any, slots: Any, first_spelling: int, digests: Any, tokens: Any, counts: Any) -> None:
+def split_all(data: Any, bounds: Any, slots: Any, first_spelling: int, digests: Any, tokens: Any, counts: Any) -> None:
     """Writes the texts' tokens in a row, and their bounds to `counts`. A byte that starts no piece is passed over."""
     count = 0
     for text in range(len(bounds) - 1):

@@ -6,7 +6,7 @@ import sys
 import click
 
 from blockmark import BlockmarkError
-from blockmark_stream.cli import accounts, demo, detect, evaluate, generate, kafka, keys, serve
+from blockmark_stream.cli import accounts, demo, detect, evaluate, generate, kafka, keys, serve, vllm
 from blockmark_stream.cli.output import printable
 
 _NEWLINE = "\n"
@@ -21,7 +21,7 @@ def cli() -> None:
     """
 
 
-for _module in (keys, accounts, generate, detect, serve, kafka, evaluate, demo):
+for _module in (keys, accounts, generate, vllm, detect, serve, kafka, evaluate, demo):
     for _command in _module.COMMANDS:
         cli.add_command(_command)
 

@@ -10,12 +10,14 @@ from blockmark import ConfigError, Detector, Key, Keyring
 from blockmark.codes import DEFAULT_CODE
 from blockmark.key import Status, check_issuer
 from blockmark.key_file import Entry, redact
-from blockmark.schemes import SCHEMES, Scheme, block, codebook, create_scheme, has_marker, vary_scheme, weave
+from blockmark.schemes import SCHEMES, OwnScheme, block, codebook, create_scheme, has_marker, vary_scheme, weave
 from blockmark.schemes.weave.code import MAX_SALT_BITS
+from blockmark.text.reader import reader_for
 from blockmark.text.tokenizer import load_tokenizer
 from blockmark_stream.cli import options
 from blockmark_stream.cli.options import option
 from blockmark_stream.cli.output import printable, write_lines
+from blockmark_stream.inputs.vllm_config import read_watermark_config
 
 DEFAULT_SCHEME = "weave"
 
@@ -103,7 +105,7 @@ def _only_issuer(keyring: Keyring, fingerprint: str) -> str:
     return issuers.pop() if issuers else ""
 
 
-def _inherit(keyring: Keyring, fingerprint: str, issuer: str, settings: dict[str, Any]) -> Scheme:
+def _inherit(keyring: Keyring, fingerprint: str, issuer: str, settings: dict[str, Any]) -> OwnScheme:
     """Returns the scheme of the issuer's newest key for this tokenizer, with the settings that were given."""
     for entry in reversed(keyring.entries):
         if issuer not in ("", entry.issuer):
@@ -119,7 +121,7 @@ def _inherit(keyring: Keyring, fingerprint: str, issuer: str, settings: dict[str
 
 @click.group()
 def keys() -> None:
-    """List, activate, retire and revoke keys, and name their issuer."""
+    """List, import, activate, retire and revoke keys, and name their issuer."""
 
 
 @keys.command("list")
@@ -171,6 +173,22 @@ def assign(keys_path: Path, issuer: str, key_ids: tuple[str, ...]) -> None:
             keyring.set_issuer(key_id, issuer)
     for key_id in key_ids:
         click.echo(f"Key {key_id} belongs to issuer {issuer}.")
+
+
+@keys.command("import-vllm")
+@options.keys
+@option("--tokenizer", required=True, help="The hub name or folder of the served model's tokenizer.")
+@option("--issuer", help="The name under which results show the key. By default, that of the keys that it follows.")
+@click.argument("config", type=options.FILE)
+def import_vllm(keys_path: Path, tokenizer: str, issuer: str | None, config: Path) -> None:
+    """Add a key that reads vLLM's built-in watermark. CONFIG is a file with the JSON of its --watermark-config."""
+    number, scheme = read_watermark_config(config)
+    ref = reader_for(load_tokenizer(tokenizer)).tokenizer.ref
+    with Keyring.edit(keys_path, create=True) as keyring:
+        issuer = _only_issuer(keyring, ref.fingerprint) if issuer is None else check_issuer(issuer)
+        key = keyring.add(Key.from_secret(scheme.secret_of(number, ref), ref, scheme, issuer=issuer))
+    click.echo(f"Added key {key.id} (vllm, {scheme.describe()}) of issuer {key.issuer} to {printable(str(keys_path))}.")
+    click.echo("It finds vLLM's mark, which carries no id, and marks nothing itself.")
 
 
 def _add_status_command(name: str, status: Status, summary: str) -> None:

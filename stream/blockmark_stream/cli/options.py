@@ -135,11 +135,13 @@ _WRITING = (
 )
 generation = bundle("load_generator", _generator, *_WRITING)
 writing = bundle("writing", dict, *_WRITING)
+ledger = option("--ledger", metavar="DB", help="A SQLite file or a PostgreSQL URL, which gives ids and keeps receipts.")
+receipt_days = option("--receipt-days", default=RECEIPT_DAYS, help="How long a receipt is kept.")
 recording = bundle(
     "ledger",
     lambda ledger, receipt_days: open_ledger(ledger, receipt_days=receipt_days) if ledger else None,
-    option("--ledger", metavar="DB", help="A SQLite file or a PostgreSQL URL, which gives ids and keeps receipts."),
-    option("--receipt-days", default=RECEIPT_DAYS, help="How long a receipt is kept."),
+    ledger,
+    receipt_days,
 )
 default_payload = option("--payload", default=0, help="The id for prompts that name none.")
 batch_size = option("--batch-size", type=click.IntRange(1, 1024), default=16, help="Prompts generated at once.")

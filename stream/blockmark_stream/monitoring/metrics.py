@@ -219,3 +219,16 @@ class WorkerMetrics(_Metrics):
         self._checks.labels(key_id, outcome).inc()
         if outcome != "too_short" and result.match_ratio is not None:
             self._ratios.observe(result.match_ratio)
+
+
+class VllmMetrics:
+    """They join vLLM's own, which it may gather from several processes."""
+
+    def __init__(self, registry: CollectorRegistry) -> None:
+        own: dict[str, Any] = {"namespace": "blockmark", "registry": registry}
+        self.requests = Counter("vllm_requests", "Requests to generate, by what became of them.", ["outcome"], **own)
+        for outcome in ("marked", "weak", "unmarked", "refused"):
+            self.requests.labels(outcome)
+        own["multiprocess_mode"] = "livesum"
+        self.keyring_broken = Gauge("keyring_broken", "1 while the keyring cannot be used.", **own)
+        self.waiting_receipts = Gauge("receipts_unwritten", "Receipts that wait in memory for the ledger.", **own)

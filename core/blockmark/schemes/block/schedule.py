@@ -57,11 +57,11 @@ class BlockMarker:
     def __init__(self, schedule: BlockSchedule, delta: float) -> None:
         self.delta = delta
         self._schedule = schedule
-        self._splits = schedule.splits.T.copy()
         self._wanted = functools.lru_cache(4096)(lambda payload: schedule.wanted([payload])[0].tolist())
+        self._side = functools.cache(
+            lambda block, symbol: np.packbits(schedule.splits[:, block] == symbol, bitorder="little")
+        )
 
-    def favoured(self, payload: int, text: Sequence[int]) -> NDArray[np.bool_]:
-        place = len(text) % self._schedule.length
-        split: Symbols = self._splits[place // self._schedule.block_length]
-        wanted: int = self._wanted(payload)[place]
-        return np.equal(split, wanted)
+    def favoured(self, payload: int, place: int, before: int) -> NDArray[np.uint8]:
+        place %= self._schedule.length
+        return self._side(place // self._schedule.block_length, self._wanted(payload)[place])

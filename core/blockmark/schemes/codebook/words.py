@@ -47,11 +47,11 @@ class Words:
             stream.update_into(zeros, buffer)
             yield chunk
 
-    def split(self, before: int, vocabulary: int) -> Symbols:
-        """Every token's bit after this one. One AES block gives 128 of them."""
+    def split(self, before: int, vocabulary: int) -> NDArray[np.uint8]:
+        """Every token's bit after this one, packed with the lowest first. One AES block gives 128 of them."""
         inputs = np.empty((-(-vocabulary // 128), 2), "<u8")
         inputs[:, 0], inputs[:, 1] = before, np.arange(len(inputs))
-        return _bits_of(self._splits.encrypt(inputs))[:vocabulary]
+        return np.frombuffer(self._splits.encrypt(inputs), np.uint8)
 
     def bits(self, tokens: Tokens, before: int = NO_TOKEN) -> Symbols:
         if not len(tokens):
@@ -74,10 +74,9 @@ class CodebookMarker:
         self._words, self._vocabulary = words, vocabulary
         self._wanted = functools.lru_cache(4096)(lambda payload: words.wanted([payload])[0].tolist())
 
-    def favoured(self, payload: int, text: Sequence[int]) -> NDArray[np.bool_]:
-        split = self._words.split(text[-1] if text else NO_TOKEN, self._vocabulary)
-        wanted: int = self._wanted(payload)[len(text) % WORD_BITS]
-        return np.equal(split, wanted)
+    def favoured(self, payload: int, place: int, before: int) -> NDArray[np.uint8]:
+        split = self._words.split(before, self._vocabulary)
+        return split if self._wanted(payload)[place % WORD_BITS] else ~split
 
 
 @functools.cache

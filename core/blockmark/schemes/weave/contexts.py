@@ -65,16 +65,18 @@ def _following(context: Any, idle: int, entry: Any, mask: Any) -> Any:
     return (context if idle + 1 < LONGEST_IDLE else _NO_CONTEXT & mask), idle + 1
 
 
-@kernel
-def next_context(tokens: Any, entries: Any, mask: Any) -> Any:
-    """Returns the context of the token that follows these, and its count."""
-    contexts, context, idle = np.empty(len(tokens), np.uint64), _NO_CONTEXT & mask, 0
-    for index, token in enumerate(tokens):
-        contexts[index] = context
-        context, idle = _following(context, idle, _entry_of(entries, token), mask)
+@tight_loop
+def next_context(tokens: Any, entries: Any, mask: Any, contexts: Any) -> Any:
+    """Returns the context of the token that follows these, and its count. `contexts` is room for one of each token."""
+    context, idle, first, counted = _NO_CONTEXT & mask, 0, len(tokens) - MEMORY, np.uint64(0)
+    for index in range(len(tokens)):
+        entry = _entry_of(entries, tokens[np.uint64(index)])
+        contexts[counted] = context
+        counted += np.uint64(index >= first and entry.piece != BLANK)
+        context, idle = _following(context, idle, entry, mask)
     count = 0
-    for index in range(max(len(tokens) - MEMORY, 0), len(tokens)):
-        count += contexts[index] == context and _entry_of(entries, tokens[index]).piece != BLANK
+    for index in range(counted):
+        count += contexts[index] == context
     return context, count
 
 

@@ -1,6 +1,7 @@
-"""Draws each token by the Gumbel-max rule: of pieces with weights w and keyed numbers u, the largest log(u) / w."""
+"""Follows each text from turn to turn, and picks its tokens. Every step serves a whole batch."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,18 +9,29 @@ import numpy as np
 from numpy.typing import NDArray
 
 from blockmark.compiled import kernel
-from blockmark.schemes.base import Turn
-from blockmark.schemes.weave import last_look
-from blockmark.schemes.weave.contexts import BLOCK, EARLY_TOKENS, MEMORY, next_context
+from blockmark.schemes.base import Counts, Turn
+from blockmark.schemes.weave import last_look, race
+from blockmark.schemes.weave.contexts import BLOCK, MEMORY, next_context
 from blockmark.schemes.weave.opening import follow_opening
 from blockmark.schemes.weave.pattern import Pattern
+from blockmark.schemes.weave.terms import part_of
 from blockmark.text.plain import BLANK
+from blockmark.text.tokenizer import Tokens
 
-# The mark chooses among this many fresh draws from the model, so that one prompt does not give one text.
-DRAWS = 512
-# Among a text's first tokens, chance alone chooses between those that are this likely. Such a choice would show little
-# of the mark, and two texts that have parted stay apart.
-LIKELY = 0.1
+_MOST_SYMBOLS = 15
+
+TURN = np.dtype(
+    [
+        ("context", "u8"),
+        ("repeats", "u8"),
+        ("seed", "u8"),
+        ("place", "i8"),
+        ("next_check", "i8"),
+        ("opening", "?"),
+        ("symbols", "u1", (_MOST_SYMBOLS,)),
+    ]
+)
+"""`seed` gives the turn's random numbers. The opening cannot end before place `next_check`. `symbols` are salted."""
 
 
 class WeaveMarker:
@@ -28,80 +40,75 @@ class WeaveMarker:
     def __init__(self, pattern: Pattern, *, opening: float) -> None:
         self._pattern = pattern
         self._terms, self._pieces = pattern.terms(), np.ascontiguousarray(pattern.lexicon.entries["piece"])
-        self._goal = 1 / opening
+        self._carries = (self._pieces != BLANK).tobytes()
+        self._goal, self._most_nats = 1 / opening, math.log(self._terms.opening_densities.max())
         self._symbols = functools.lru_cache(4096)(lambda payload: pattern.code.symbols_of([payload])[0])
 
-    def first_turn(self, rng: np.random.Generator) -> Turn:
-        salt = int(rng.integers(len(self._pattern.code.masks)))
-        return self.next_turn(Turn((), 0, salt, opening=self._pattern.has_opening), [])
+    def first_turn(self, payload: int, randomness: bytes) -> Turn:
+        masks, turn = self._pattern.code.masks, np.zeros(1, TURN)
+        turn["seed"], turn["opening"] = int.from_bytes(randomness[:8]), self._pattern.has_opening
+        turn["symbols"][0, : masks.shape[1]] = self._symbols(payload) ^ masks[randomness[8] % len(masks)]
+        no_count = np.zeros(1, np.int64)
+        return self.next_turns([turn.tobytes()], np.zeros((1, 0), np.uint32), no_count, no_count)[0]
 
-    def next_turn(self, turn: Turn, text: Sequence[int]) -> Turn:
-        lexicon = self._pattern.lexicon
-        recent = np.array(text[-MEMORY - lexicon.context_tokens :], np.uint32)
-        context = next_context(recent, lexicon.entries, lexicon.context_mask)
-        # An opening that is still too weak by then would stay so.
-        opening = turn.opening and len(text) < last_look.LONGEST and self._evidence_of(text) < self._goal
-        return Turn(context, len(text), turn.salt, opening)
-
-    def _evidence_of(self, text: Sequence[int]) -> float:
-        """Returns what a detector makes of the opening so far."""
-        keyed, _ = self._pattern.keyed(np.array(text, np.uint32), np.array([0, len(text)]))
-        blocks = follow_opening(keyed, self._terms, 0, len(text) // BLOCK + 1)
-        return self._terms.opening_share * float(blocks["weight"].max())
+    def next_turns(self, turns: Sequence[Turn], recent: Tokens, kept: Counts, lengths: Counts) -> list[Turn]:
+        following, lexicon = _as_array(turns), self._pattern.lexicon
+        following["place"] = lengths
+        depth = MEMORY + lexicon.context_tokens
+        due, tokens, bounds = _move_on(following, recent, kept, lexicon.entries, lexicon.context_mask, depth)
+        if len(due):
+            keyed, bounds = self._pattern.keyed(tokens, bounds)
+            _check_openings(following, due, keyed, bounds, self._terms, self._goal, self._most_nats)
+        return following.view(f"V{TURN.itemsize}").tolist()  # type: ignore[no-any-return]
 
     def carries(self, token: int) -> bool:
-        return bool(self._pieces[min(token, len(self._pieces) - 1)] != BLANK)
+        return bool(self._carries[token if token < len(self._carries) else -1])
 
-    def pick(
-        self, payload: int, turn: Turn, tokens: NDArray[np.intp], chances: NDArray[np.float64], rng: np.random.Generator
-    ) -> int:
-        if turn.opening and turn.place < EARLY_TOKENS:
-            chances = _with_one_likely(chances, rng)
-        counts = rng.multinomial(DRAWS, chances)
-        drawn = np.flatnonzero(counts)
-        pieces, (recent, repeats) = self._pieces.take(tokens[drawn], mode="clip"), turn.context
-        inputs = np.empty((len(drawn), 2), np.uint64)
-        inputs[:, 0], inputs[:, 1] = recent, pieces | np.uint64(256 * repeats << 32)
-        numbers = self._pattern.numbers(inputs)
-        if turn.opening:
-            keyed = numbers.opening
-        else:
-            symbols = self._symbols(payload) ^ self._pattern.code.masks[turn.salt]
-            keyed = numbers.table[numbers.rows + symbols[numbers.symbols]]
-        return int(tokens[drawn[_race(pieces, counts[drawn], keyed, rng.random(len(drawn) + 2))]])
+    def random_numbers(self, turns: Sequence[Turn]) -> NDArray[np.int32]:
+        words: NDArray[np.uint64] = race.numbers_for_draws(_as_array(turns))
+        return words.view(np.int32).reshape(len(turns), race.DRAWS, 2)
+
+    def pick(self, turns: Sequence[Turn], unused: Sequence[bool], draws: NDArray[np.int32]) -> NDArray[np.int32]:
+        own, picks = _as_array(turns), draws[:, 0].copy()
+        teams, inputs = race.form_teams(own, np.array(unused), draws, self._pieces)
+        race.run_races(own, teams, self._pattern.numbers(inputs), picks)
+        return picks
 
 
-def _with_one_likely(chances: NDArray[np.float64], rng: np.random.Generator) -> NDArray[np.float64]:
-    """Gives one of the likely tokens the chances of them all. On average, each keeps its own."""
-    likely = np.flatnonzero(chances >= LIKELY)
-    if len(likely) < 2:
-        return chances
-    together, changed = chances[likely].sum(), chances.copy()
-    changed[likely] = 0
-    changed[rng.choice(likely, p=chances[likely] / together)] = min(together, 1.0)
-    return changed
+def _as_array(turns: Sequence[Turn]) -> NDArray[Any]:
+    return np.frombuffer(bytearray().join(turns), TURN)
 
 
 @kernel
-def _race(pieces: Any, counts: Any, keyed: Any, fresh: Any) -> int:
-    """Returns the winner among some tokens, each of which was drawn `count` times. `fresh` has uniform numbers.
+def _move_on(turns: Any, recent: Any, kept: Any, entries: Any, mask: Any, depth: int) -> Any:
+    """Gives each turn the context of its text's last `depth` tokens.
 
-    Tokens with one piece run as one. A blank token cannot show a mark, so it wins by a fair draw before the race.
+    Returns the rows whose opening may have ended, with their tokens in a row and the bounds of those.
     """
-    lucky = np.searchsorted(counts.cumsum(), fresh[-2] * counts.sum(), side="right")
-    if pieces[lucky] == BLANK:
-        return int(lucky)
-    order, best, team = np.argsort(pieces, kind="mergesort"), -np.inf, (0, 0)
-    start = 0
-    while start < len(order) and pieces[order[start]] != BLANK:
-        end, weight = start, 0
-        while end < len(order) and pieces[order[end]] == pieces[order[start]]:
-            end, weight = end + 1, weight + counts[order[end]]
-        # The key gives a number's first byte. Fresh randomness below it makes it exactly uniform.
-        score = np.log((keyed[order[start]] + (1 - fresh[order[start]])) / 256) / weight
-        if score > best:
-            best, team = score, (start, end)
-        start = end
-    members = order[team[0] : team[1]]
-    totals = counts[members].cumsum()
-    return int(members[np.searchsorted(totals, fresh[-1] * totals[-1], side="right")])
+    room, due = np.empty(depth, np.uint64), np.zeros(len(turns), np.bool_)
+    for row in range(len(turns)):
+        turn, end = turns[row], kept[row]
+        turn.context, turn.repeats = next_context(recent[row, max(end - depth, 0) : end], entries, mask, room)
+        turn.seed = race.next_seed(turn.seed)
+        # An opening that is still too weak by then would stay so.
+        turn.opening = turn.opening and turn.place < last_look.LONGEST
+        due[row] = turn.opening and turn.place >= max(turn.next_check, 1)
+    rows = np.flatnonzero(due)
+    tokens, bounds = np.empty(kept[rows].sum(), np.uint32), np.zeros(len(rows) + 1, np.int64)
+    for text, row in enumerate(rows):
+        bounds[text + 1] = bounds[text] + kept[row]
+        for index in range(kept[row]):
+            tokens[bounds[text] + index] = recent[row, index]
+    return rows, tokens, bounds
+
+
+@kernel
+def _check_openings(turns: Any, rows: Any, keyed: Any, bounds: Any, terms: Any, goal: float, most_nats: float) -> None:
+    """Ends each opening in which a detector would find the goal's evidence. No token adds more than `most_nats`."""
+    for text, row in enumerate(rows):
+        turn = turns[row]
+        blocks = follow_opening(part_of(keyed, bounds[text], bounds[text + 1]), terms, 0, turn.place // BLOCK + 1)
+        weight = blocks.weight.max()
+        turn.opening = terms.opening_share * weight < goal
+        # All paths that are yet to start weigh less than 1.
+        turn.next_check = turn.place + int(np.log(goal / terms.opening_share / (weight + 1)) / most_nats)

@@ -39,6 +39,9 @@ class Numbers(NamedTuple):
     """Its number for the opening, which is the same under every id."""
 
 
+Scored = tuple[NDArray[np.uint64], NDArray[np.int64], NDArray[np.uint16], NDArray[np.bool_], NDArray[np.int64]]
+
+
 class Pattern(abc.ABC):
     code: Code
     lexicon: Lexicon
@@ -55,13 +58,18 @@ class Pattern(abc.ABC):
     def numbers(self, inputs: NDArray[np.uint64]) -> Numbers:
         """Takes the `inputs` of some scored tokens."""
 
+    def scored(self, tokens: Tokens, bounds: NDArray[np.int64], first: int, start: int) -> Scored:
+        """See `scored_tokens`."""
+        scored: Scored = scored_tokens(tokens, bounds, self.lexicon, first, start)
+        return scored
+
     def keyed(
         self, tokens: Tokens, bounds: NDArray[np.int64], first: int = 0, start: int = 0
     ) -> tuple[Keyed, NDArray[np.int64]]:
         """Returns the scored tokens of some texts, and each text's bounds among them. See `scored_tokens`."""
         # Numba would compile its kernels again for an array that cannot be written to.
         writable = tokens if tokens.flags.writeable else tokens.copy()
-        inputs, places, bets, starts_post, own_bounds = scored_tokens(writable, bounds, self.lexicon, first, start)
+        inputs, places, bets, starts_post, own_bounds = self.scored(writable, bounds, first, start)
         numbers = self.numbers(inputs)
         return Keyed(
             places, bets, starts_post, numbers.symbols, *self._ratios(numbers, bets), numbers.opening
@@ -69,9 +77,7 @@ class Pattern(abc.ABC):
 
     def advised(self, tokens: Tokens, advice: Advice) -> tuple[Keyed, NDArray[np.float32]]:
         """Returns the scored tokens of one text, each followed by its rivals, and the densities of their bets."""
-        inputs, places, usual, starts_post, _ = scored_tokens(
-            tokens.copy(), np.array([0, len(tokens)]), self.lexicon, 0, 0
-        )
+        inputs, places, usual, starts_post, _ = self.scored(tokens.copy(), np.array([0, len(tokens)]), 0, 0)
         features = own_features(advice.forecast[places], self.opening_bets.shares[usual])
         chances = advice.rival_chances[places]
         winners, ranks = np.nonzero((chances >= LEAST_RIVAL) & self.reads_pieces)

@@ -1,0 +1,50 @@
+"""Follows generations under a marker that picks, a whole batch at a time."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from blockmark.marking.endings import Ending
+from blockmark.marking.history import History
+from blockmark.schemes.base import CONTEXT_LENGTH, SamplingMarker, Turn
+
+if TYPE_CHECKING:
+    from blockmark.marking.recent import RecentTexts
+
+
+class Turns(History):
+    """Holds what follows from the first `done` tokens. To go back before those, it starts again."""
+
+    def __init__(self, first: Turn, no_text: bytes) -> None:
+        super().__init__()
+        self._start = first, no_text
+        self._start_again()
+
+    def _start_again(self) -> None:
+        self.done = 0
+        self.turn, self.text = self._start
+        self.ending: Ending | None = Ending()
+        self.used_contexts: set[bytes] = set()
+
+    def _forget_beyond(self, count: int) -> None:
+        if count < self.done:
+            self._start_again()
+
+
+def catch_up(histories: Sequence[Turns], marker: SamplingMarker, texts: RecentTexts) -> None:
+    """Gives each history the turn of its next token."""
+    carries = marker.carries
+    while histories := [history for history in histories if history.done < len(history.written)]:
+        tokens = [history.written[history.done] for history in histories]
+        endings = [history.ending for history in histories]
+        recent = texts.advance([history.text for history in histories], endings, tokens)
+        # Numba would compile again for the fields of several records, which have gaps between them.
+        fields = (np.ascontiguousarray(recent[name]) for name in ("tokens", "kept", "length"))
+        turns = marker.next_turns([history.turn for history in histories], *fields)
+        records = recent.view(f"V{recent.itemsize}").tolist()
+        for history, token, turn, text, ending in zip(histories, tokens, turns, records, endings, strict=True):
+            if carries(token):
+                history.used_contexts.add(history.turn[:CONTEXT_LENGTH])
+            history.turn, history.text, history.ending = turn, text, ending
+            history.done += 1
