@@ -50,6 +50,8 @@ class Service:
         self.process.kill()
         self.process.wait()
 
+    close = kill
+
     def stop(self):
         self.process.terminate()
         return self.process.wait(60)

@@ -7,22 +7,11 @@ import uuid
 import openai
 import psutil
 
-from blockmark_stream.vllm.gate import ACCOUNT_HEADER
+from blockmark_stream.vllm import ACCOUNT_HEADER
 from dev.deployment import BLOCKMARK, Api, Service
 from dev.local_kafka import free_port, wait_until
+from dev.vllm_on_cpu import ENVIRONMENT
 
-ENVIRONMENT = {
-    "VLLM_TARGET_DEVICE": "cpu",
-    "CUDA_VISIBLE_DEVICES": "",
-    "TRITON_INTERPRET": "1",
-    "TORCHDYNAMO_DISABLE": "1",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_CPU_CI_ENV": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-}
 _ON_CPU = ["--dtype", "float32", "--enforce-eager", '-cc.custom_ops=["none"]', "--block-size", 32]
 _SIZES = ["--max-model-len", 256, "--max-num-seqs", 16, "--max-num-batched-tokens", 256]
 PLAIN_VLLM = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve"]

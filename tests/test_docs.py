@@ -101,6 +101,6 @@ def test_links_lead_somewhere_and_options_exist(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
-    if page.name not in ("figures.md", "paper.md"):  # these have the benchmarks' options
+    if page.name not in ("figures.md", "paper.md", "vllm.md"):  # these have the benchmarks' options, and vLLM's
         known = {name for command in cli.commands.values() for option in command.params for name in option.opts}
         assert set(re.findall(r"`(--[a-z-]+)", page.read_text())) <= known

@@ -46,13 +46,14 @@ def install():
     from vllm.platforms.cpu import CpuPlatform
     from vllm.v1.sample.ops import topk_topp_sampler
     from vllm.v1.watermarking import watermarker
-    from vllm.v1.worker.gpu.sample import sampler
+    from vllm.v1.worker.gpu.sample import logprob, sampler
 
     _cpu_ops.cpu_attn_reshape_and_cache, _cpu_ops.cpu_attention_with_kv_cache = write_cache, attend
     _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     torch.ops._C.init_cpu_memory_env = lambda *_: None
     sampler.gumbel_sample = watermarker.gumbel_sample = draw
-    # vLLM's own torch version of top-k and top-p is far quicker than its interpreted kernel.
+    # Logprobs, top-k and top-p would work in the interpreter, but take most of the time. The last two have vLLM's code.
+    logprob.compute_token_logprobs = lambda logits, tokens: logits.float().log_softmax(1).gather(1, tokens.long())
     topk_topp_sampler.HAS_TRITON = False
     topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_pytorch
     if os.environ.get("ASYNC_SCHEDULING_ON_CPU"):

@@ -6,3 +6,4 @@ The processor, beside the model, marks by that ticket and lets nothing be writte
 
 PROCESSOR = "blockmark_stream.vllm.processor:MarkProcessor"
 MIDDLEWARE = "blockmark_stream.vllm.middleware.MarkMiddleware"
+ACCOUNT_HEADER, PAYLOAD_HEADER = "X-Blockmark-Account", "X-Blockmark-Payload"

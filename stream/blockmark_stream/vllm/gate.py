@@ -25,10 +25,8 @@ from blockmark.ledger.writer import Draft
 from blockmark_stream.inputs.ledgers import open_ledger
 from blockmark_stream.inputs.reloading import Reloading
 from blockmark_stream.monitoring.metrics import VllmMetrics
-from blockmark_stream.vllm import PROCESSOR, choice, tickets
+from blockmark_stream.vllm import ACCOUNT_HEADER, PAYLOAD_HEADER, PROCESSOR, choice, tickets
 from blockmark_stream.vllm.settings import Settings, tokenizer_of
-
-ACCOUNT_HEADER, PAYLOAD_HEADER = "X-Blockmark-Account", "X-Blockmark-Payload"
 
 Headers = Sequence[tuple[bytes, bytes]]
 Outputs = AsyncGenerator[Any]
@@ -124,7 +122,7 @@ class Gate:
             with self._refusing():
                 owner = await asyncio.to_thread(self._ledger.owner_for, key, account, payload if detector else 0)
             payload = owner.payload
-        params = _with_ticket(asked, tickets.Ticket(key.id, payload if detector else None, _digest_of(prompt)), key)
+        params = _with_ticket(asked, tickets.Ticket(key.id, payload if detector else None, nonce_of(prompt)), key)
         # The ledger tells an echo from its source by the model's surprise.
         only_for_ledger = owner is not None and params.num_logprobs is None
         if only_for_ledger:
@@ -169,7 +167,7 @@ def _with_ticket(asked: Any, ticket: tickets.Ticket, key: Key) -> Any:
     return params
 
 
-def _digest_of(prompt: Any) -> bytes:
+def nonce_of(prompt: Any) -> bytes:
     tokens = prompt.get("prompt_token_ids") if isinstance(prompt, dict) else None
     return hashlib.sha256(np.array(tokens or (), np.int64)).digest()
 

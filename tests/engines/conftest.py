@@ -1,0 +1,5 @@
+import os
+
+from dev.vllm_on_cpu import ENVIRONMENT
+
+os.environ.update(ENVIRONMENT)  # before vLLM is imported
