@@ -153,6 +153,16 @@ groups:
           summary: The worker cannot find the mark in much of its own output
           runbook: dashboards/RUNBOOK.md#blockmarkweakmark
 
+      - alert: BlockmarkRequestsRefused
+        expr: |
+          sum(increase(blockmark_vllm_requests_total{outcome="refused"}[10m]))
+          > 10 + 0.1 * sum(increase(blockmark_vllm_requests_total[10m]))
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: vLLM refuses over 10% of requests, because it cannot mark them
+          runbook: dashboards/RUNBOOK.md#blockmarkrequestsrefused
+
       - alert: BlockmarkKeyMismatch
         expr: |
           count by (key) (blockmark_key_info{job="blockmark-worker"})

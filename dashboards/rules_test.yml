@@ -213,6 +213,23 @@ tests:
               summary: The worker cannot find the mark in much of its own output
               runbook: dashboards/RUNBOOK.md#blockmarkweakmark
 
+  - name: a few refused requests are silent, and many fire
+    interval: 1m
+    input_series:
+      - series: 'blockmark_vllm_requests_total{outcome="marked"}'
+        values: 0+100x40
+      - series: 'blockmark_vllm_requests_total{outcome="refused"}'
+        values: 0+5x20 150+50x19
+    alert_rule_test:
+      - {alertname: BlockmarkRequestsRefused, eval_time: 20m, exp_alerts: []}
+      - alertname: BlockmarkRequestsRefused
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: vLLM refuses over 10% of requests, because it cannot mark them
+              runbook: dashboards/RUNBOOK.md#blockmarkrequestsrefused
+
   - name: a key that every processor has is silent, and one that a processor lacks fires
     interval: 1m
     input_series:

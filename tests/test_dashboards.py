@@ -119,5 +119,6 @@ def test_a_wave_of_marked_posts_reaches_the_webhook_and_every_panel_has_data(dep
             assert target.get("format") != "heatmap" or panel["options"]["calculate"] is False
             assert query(target["expr"]), panel["title"]
     # promtool's tests make up their series, so only this shows that the rules name real metrics.
-    for name in set(re.findall(r"\bblockmark_\w+", (DASHBOARDS / "rules.yml").read_text())):
+    # tests/engines reads vLLM's.
+    for name in set(re.findall(r"\bblockmark_(?!vllm)\w+", (DASHBOARDS / "rules.yml").read_text())):
         assert query(name), name

@@ -229,6 +229,7 @@ class VllmMetrics:
         self.requests = Counter("vllm_requests", "Requests to generate, by what became of them.", ["outcome"], **own)
         for outcome in ("marked", "weak", "unmarked", "refused"):
             self.requests.labels(outcome)
+        self.ledger_up = Gauge("ledger_up", "0 while the ledger fails.", multiprocess_mode="livemin", **own)
         own["multiprocess_mode"] = "livesum"
         self.keyring_broken = Gauge("keyring_broken", "1 while the keyring cannot be used.", **own)
         self.waiting_receipts = Gauge("receipts_unwritten", "Receipts that wait in memory for the ledger.", **own)

@@ -62,6 +62,7 @@ class Gate:
 
     def update_gauges(self) -> None:
         self._metrics.keyring_broken.set(self._keys.broken or self._keys.current is None)
+        self._metrics.ledger_up.set(not (self._ledger and self._ledger.problem))
         self._metrics.waiting_receipts.set(self._ledger.waiting if self._ledger else 0)
 
     def generate(self, headers: Headers, prompt: Any, params: Any, start: Callable[[Any], Outputs]) -> Outputs:
