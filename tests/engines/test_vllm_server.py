@@ -82,11 +82,13 @@ class TestWithLedger:
     """It schedules asynchronously and in chunks, and its cache is too small for 16 requests."""
 
     @pytest.fixture(scope="class")
-    def folder(self, tmp_path_factory):
+    @classmethod
+    def folder(cls, tmp_path_factory):
         return tmp_path_factory.mktemp("vllm")
 
     @pytest.fixture(scope="class")
-    def server(self, folder):
+    @classmethod
+    def server(cls, folder):
         Keyring([weave_key("first")]).save(folder / "keys.json")
         marking = ["--keys", folder / "keys.json", "--ledger", folder / "ledger.sqlite"]
         scheduling = {"cache_bytes": 52_000_000, "env": {"ASYNC_SCHEDULING_ON_CPU": "1"}}
@@ -94,7 +96,8 @@ class TestWithLedger:
             yield server
 
     @pytest.fixture(scope="class")
-    def trace(self, server, folder):
+    @classmethod
+    def trace(cls, server, folder):
         def settled(text):
             with Ledger(folder / "ledger.sqlite") as ledger:
                 result = Detector(Keyring.load(folder / "keys.json"), ledger=ledger, alpha=1e-3).detect(text)
@@ -115,14 +118,18 @@ class TestWithLedger:
         options = ["--keys", folder / "keys.json", "--ledger", folder / "ledger.sqlite", "--state", folder / "state"]
         with contextlib.closing(Service([BLOCKMARK, "serve", *options, "--port", 0], folder / "serve.log")) as service:
             api = Api(service)
-            api.post([{"id": animal, "text": post} for animal, post in zip(ANIMALS, posts, strict=True)])
+            wait_until(lambda: server.metric("receipts_unwritten") == 0, "the receipts")
+            for animal, post, account in zip(ANIMALS, posts, accounts, strict=True):
+                api.post([{"id": animal, "text": post}])
 
-            def confirmed():
-                alerts = api.call("GET", "/v1/alerts")[1]["alerts"]
-                named = {alert["id"]: alert["account"] for alert in alerts if alert["receipt"] == "confirmed"}
-                return len(named) == 16 and named
+                def latest_alert(animal=animal):
+                    alerts = (row["update"] for row in api.call("GET", "/v1/summary")[1]["alerts"])
+                    return next(
+                        (alert for alert in alerts if alert["id"] == animal and alert["receipt"] != "pending"), None
+                    )
 
-            assert wait_until(confirmed, "16 alerts", 30) == dict(zip(ANIMALS, accounts, strict=True))
+                alert = wait_until(latest_alert, "a settled alert", 30)
+                assert (alert["account"], alert["receipt"]) == (account, "confirmed")
 
     def test_preemption_chunks_and_neighbours_change_no_token(self, server):
         before, options = vllm_metric(server, "num_preemptions"), {"temperature": 0.9, "max_tokens": 24}

@@ -6,7 +6,7 @@ from blockmark import ConfigError, Detector, Key, Keyring
 from blockmark.marking.session import mark_for
 from blockmark.text.tokenizer import Tokenizer
 
-# Beyond these, a request leaves a key that picks too little choice. docs/vllm.md has the figures.
+# Beyond these, a request leaves a key that picks too little choice.
 LEAST_TEMPERATURE, LEAST_TOP_P, MOST_MIN_P = 0.3, 0.5, 0.5
 
 

@@ -97,7 +97,7 @@ class Gate:
         if key:
             return _Admission(key, keys.detectors[key.id], account, key.check_payload(payload))
         if self._settings.allow_unmarked:
-            return _Admission(keys.sampling, None, account, payload)
+            return _Admission(keys.sampling, None, account, keys.sampling.check_payload(payload))
         raise InputError("bad_field", f"this server marks its answers, and cannot do so under {refusal}")
 
     def _caller(self, headers: Headers) -> tuple[str | None, int]:
@@ -121,7 +121,7 @@ class Gate:
         (key, detector, account, payload), owner, began = admission, None, time.time()
         if self._ledger:
             with self._refusing():
-                owner = await asyncio.to_thread(self._ledger.owner_for, key, account, payload if detector else 0)
+                owner = await asyncio.to_thread(self._ledger.owner_for, key, account, payload)
             payload = owner.payload
         params = _with_ticket(asked, tickets.Ticket(key.id, payload if detector else None, nonce_of(prompt)), key)
         # The ledger tells an echo from its source by the model's surprise.

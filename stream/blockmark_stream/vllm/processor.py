@@ -38,13 +38,13 @@ class MarkProcessor(LogitsProcessor):
         self._sessions: dict[int, Session] = {}
         self._groups = np.full(req_states.max_num_reqs, _NO_TICKET)
         self._filters = np.zeros(req_states.max_num_reqs, _FILTERS)
-        self._warm_up(Keyring.load(self._keys_path).marking_key(self._tokenizer.ref.fingerprint))
+        Keyring.load(self._keys_path).marking_key(self._tokenizer.ref.fingerprint)
+        self._warm_up()
 
-    def _warm_up(self, key: Key) -> None:
-        """Compiles the kernels before any request waits for them."""
-        session = Session(mark_for(key, self._tokenizer), 0)
-        if session.picks:
-            session.pick(self._tokenizer.encode(["one two three " * 9])[0], [0.0])
+    def _warm_up(self) -> None:
+        """Compiles the kernels before any request waits for them, also if a key that picks comes only later."""
+        session = Session(mark_for(Key.generate(self._tokenizer.ref.name), self._tokenizer), 0)
+        session.pick(self._tokenizer.encode(["one two three " * 9])[0], [0.0])
 
     @classmethod
     def validate_params(cls, sampling_params: Any) -> None:
