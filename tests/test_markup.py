@@ -26,7 +26,7 @@ with_markup = st.lists(st.sampled_from(PARTS), max_size=25).map("".join)
 @pytest.mark.parametrize(
     ("sent", "read"),
     [
-        ("<p>It&#39;s <b>so</b></p><p>a &amp; b<br />c</p>", "\nIt's so\n\na & b\nc\n"),
+        ("<p>It&#39;s <b>so</b></p><p>a &amp; b<br />c</p>", "It's so\n\na & b\nc\n"),
         ('<a href="https://example.org/?a=1&amp;b" rel=tag>#<span>tax</span></a><!-- x -->', "#tax"),
         ("> one\n> > two\r\n>three > 2", "one\ntwo\nthree > 2"),
         ("&lt;b&gt; &amp;amp; &nosuch; AT&T", "<b> &amp; &nosuch; AT&T"),

@@ -47,8 +47,8 @@ def test_a_stream_is_flagged_before_its_end_and_ends_as_the_whole_text(share):
     stream = detector.stream()
     updates = [stream.feed(text[at : at + 41]) for at in range(0, len(text), 41)]
     result = detector.detect(text)
-    assert stream.finish() == result
-    assert (updates[20].verdict, result.scheme, result.payload) == ("watermarked", "vllm", None)
+    assert stream.close() == result
+    assert (updates[len(updates) // 3].verdict, result.scheme, result.payload) == ("watermarked", "vllm", None)
     assert 200 < result.spans[0][0] < 500 and result.spans[-1][1] > len(text) - 100
     assert Detector(Keyring([vllm_key(1, dual_alpha=share)])).detect(text).verdict == "not_detected"
 

@@ -34,7 +34,7 @@ def may_have_markup(text: str) -> bool:
 
 
 def undo_markup(text: str, before: str = "\n") -> str:
-    """Returns the text with a line end for each block's tag, and filler for the rest of the markup.
+    """Returns the text with a line end for each block's tag within a line, and filler for the rest of the markup.
 
     `before` is the character in front of the text, which tells whether that starts a line.
     """
@@ -57,5 +57,7 @@ def _as_context(before: str) -> str:
 
 
 def _undo(match: re.Match[str]) -> str:
-    plain = html.unescape(match[0]) if match["entity"] else "\n" if match["block"] else ""
+    # A line end in front of a post would move all its tokens, which costs a block key most of its prior.
+    ends_line = match["block"] and match.string[match.start() - 1] not in "\r\n"
+    plain = html.unescape(match[0]) if match["entity"] else "\n" if ends_line else ""
     return plain.ljust(len(match[0]), _FILLER)
