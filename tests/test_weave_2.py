@@ -84,7 +84,7 @@ def test_the_pinned_symbols_pieces_and_numbers_hold():
         ("## **The  END**\n\n- is `near`…", ["the", "end", "is", "near", "..."]),
         ("• Don’t—STOP | now", ["don", "'t", "stop", "now"]),
         ("STRASSE", plain("Straße")),
-        ("<p>caf&eacute;</p>", ["café"]),
+        ("<p>A caf&eacute;</p>", ["a", "café"]),
     ],
 )
 def test_the_plain_reading_ignores_case_layout_and_markdown(text, pieces):

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from blockmark.compiled import inline, kernel
-from blockmark.schemes.base import PAYLOAD_CERTAINTY
 from blockmark.schemes.weave.contexts import BLOCK
 from blockmark.schemes.weave.listed import over_listed
 from blockmark.schemes.weave.runs import PRECISION
@@ -16,7 +15,8 @@ from blockmark.schemes.weave.terms import CAP, rows_of
 LUCK, LUCK_IF_OUTVOTED, RIVALS = 100.0, 3.0, 1e4
 # In place of a confidence, for such a run.
 MIXED = -1.0
-_NAMING_PRECISION = 1e-6
+# Naming needs odds of 2,000. This allows for a leader that the blind search has missed.
+_WORTH_SEARCHING = 200.0
 # Marks usually begin and end with the text. These are the odds of that against any one other place.
 _AT_EDGE = np.exp(4.0)
 # A cautious span starts with the text only at these odds. Otherwise the mark has begun by its start with this chance.
@@ -38,16 +38,15 @@ def confidence_in(run: Any, terms: Any, leader: Any, blind: float, share: float,
         terms.list_share,
     )
     confidence = blind_share * share * blind / (blind_share * blind + no_mark)
-    if rows:
-        listed_leader, floor = leader.copy(), _NAMING_PRECISION * (blind_share * blind + no_mark) * rows
+    # The weakest runs take the longest to search, and even a listed leader would leave them in doubt.
+    if rows and (not blind or share * rows_of(terms) / rows >= _WORTH_SEARCHING * (1 - share)):
+        listed_leader, floor = leader.copy(), PRECISION * (blind_share * blind + no_mark) * rows
         listed_prior = blind_share / rows_of(terms) + list_share / rows
-        # A fuller sum can only lower the confidence, and is slow just where that is low already.
-        for precision in (PRECISION, _NAMING_PRECISION):
-            mean, largest = over_listed(run, terms, floor, precision, listed_leader)
-            leading = max(blind_share * share * blind, listed_prior * largest)
-            confidence = leading / (blind_share * blind + list_share * mean + no_mark)
-            if confidence < PAYLOAD_CERTAINTY:
-                break
+        mean, largest = over_listed(run, terms, floor, PRECISION, listed_leader)
+        # That sum leaves out the weak payloads. The shuffle lists them by chance, so they weigh as all rivals do.
+        left_out = blind * (1 - share)
+        leading = max(blind_share * share * blind, listed_prior * largest)
+        confidence = leading / (blind_share * blind + list_share * (mean + left_out) + no_mark)
         if listed_prior * largest > blind_share * share * blind:
             leader[:] = listed_leader
     supports = np.empty(len(sizes))

@@ -10,10 +10,8 @@ from blockmark.schemes.weave.contexts import BLOCK, REACH
 from blockmark.schemes.weave.findings import MIXED, confidence_in, locate, salt_of
 from blockmark.schemes.weave.opening import EPOCH, first_epoch, follow_opening
 from blockmark.schemes.weave.runs import best_run, block_factors, room_for_runs, run_of, start_prior
-from blockmark.schemes.weave.terms import HOPELESS, part_of
+from blockmark.schemes.weave.terms import HOPELESS, OWN_EVIDENCE, part_of
 
-# A run that follows an opening counts only if it has this much evidence of its own.
-_OWN_EVIDENCE = 20.0
 NO_SYMBOLS = -1
 
 
@@ -69,7 +67,7 @@ def _look(tallies: Any, spans: Any, keyed: Any, terms: Any, first_look: int, end
         evidence, length, blind, share = best_run(blocks, look - base, terms, runs, leader)
         first = look + 1 - length
         led = follows[first - base]
-        if led and evidence < _OWN_EVIDENCE * priors[first - base]:
+        if led and evidence < OWN_EVIDENCE * priors[first - base]:
             evidence = 0.0
         rises, opens = evidence > tally.previous, terms.opening_share * own.weight
         if evidence >= terms.enough and (rises or last):

@@ -12,7 +12,7 @@ from blockmark.compiled import inline, kernel, tight_loop
 from blockmark.schemes.weave.contexts import BLOCK, REACH
 from blockmark.schemes.weave.decoding import over_all
 from blockmark.schemes.weave.listed import over_listed, strongest_row
-from blockmark.schemes.weave.terms import CAP, HOPELESS, rows_of
+from blockmark.schemes.weave.terms import CAP, HOPELESS, OWN_EVIDENCE, rows_of
 
 FIRST_BLOCK_PRIOR = 0.7
 # Leaving out payloads, or runs, can only lower the evidence.
@@ -152,7 +152,9 @@ def _best_listed(blocks: Any, last: int, terms: Any, runs: Any, bounds: Any, to_
     while ceilings.max() > _LEADING * to_beat:
         length = int(ceilings.argmax()) + 1
         ceilings[length - 1], prior = 0, priors[last + 1 - length]
-        floor = _LEADING * to_beat * rows / prior
+        # An opening's prior would make any run worth a search, and the weakest take the longest.
+        own = OWN_EVIDENCE / terms.list_share if follows[last + 1 - length] else 0.0
+        floor = max(_LEADING * to_beat / prior, own) * rows
         here = over_listed(run_of(runs, follows, last, length), terms, floor, PRECISION, leader)[0] * prior
         if here > to_beat:
             best, best_length, to_beat = here, length, here

@@ -11,6 +11,8 @@ from blockmark.compiled import inline
 CAP = 1e250
 # Leaving out evidence is always safe, and less than this is not worth working out.
 HOPELESS = 100.0
+# A run that follows an opening counts only if it has this much evidence of its own.
+OWN_EVIDENCE = 20.0
 # How a key with an opening divides its alpha. Most marked texts are short, and end within their opening.
 LAST_LOOK_SHARE, OPENING_SHARE, LEAD_SHARE, RUN_SHARE = 0.72, 0.13, 0.06, 0.09
 
