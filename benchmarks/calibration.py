@@ -22,7 +22,8 @@ HEADER = ["Trials", *(f"Flagged at {alpha:.0e}" for alpha in ALPHAS)]
 
 def suites(data, setup):
     """For each kind of text: its token lists, and the number of keys to try at full scale."""
-    reader, rng = reader_for(load_tokenizer(corpus.MODEL), corpus.scheme_of(setup).form), random.Random(0)
+    tokenizer = load_tokenizer(corpus.SETUPS[setup].model)
+    reader, rng = reader_for(tokenizer, corpus.scheme_of(setup).form), random.Random(0)
     # Well above the shortest text that can be flagged.
     shortest = 2 * Detector(corpus.keyring("calibration", setup)).shortest
 

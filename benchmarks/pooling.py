@@ -41,6 +41,7 @@ def main():
     ):
         results = [pooled(detector(key, "weave"), [*rng.sample(human, history), *posts]) for (key, _), posts in authors]
         named = [r.payload == sent for r, ((_, sent), _) in zip(results, authors, strict=True) if r.payload is not None]
+        # Five starts have five ids, so any that is named counts as wrong.
         body.append([name, len(results), flagged(results), named.count(True), named.count(False)])
     corpus.table(["Author", "Authors", "Detected", "Right ids", "Wrong ids"], body)
     p_values = []

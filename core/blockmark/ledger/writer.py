@@ -18,7 +18,7 @@ from blockmark.text.tokenizer import Tokenizer, Tokens
 # With this many waiting, no generation may start.
 MOST_WAITING = 100_000
 # The larger a batch, the more of its phrases share a page of the index.
-_BATCH = 10_000
+_BATCH = 20_000
 _RETRY_SECONDS = 1.0
 _SWEEP_SECONDS = 600.0
 
