@@ -84,8 +84,8 @@ class Weave(_AnyFormat, frozen=True):
         # From docs/figures.md.
         return (
             "Real texts need more. A small chat model at temperature 0.7 is found in about half of its posts at 32 "
-            "tokens and in 85% at 56, and half of its answers name their id by 300. Edits and pasted words cost more: "
-            "`blockmark plan` estimates your case. Greedy decoding needs --scheme block."
+            "tokens and in over 80% at 56, and half of its answers name their id by 270. Edits and pasted words cost "
+            "more: `blockmark plan` estimates your case. Greedy decoding needs --scheme block."
         )
 
     def describe(self) -> str:

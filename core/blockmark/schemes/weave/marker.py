@@ -95,10 +95,10 @@ def _move_on(turns: Any, recent: Any, kept: Any, entries: Any, mask: Any, depth:
         due[row] = turn.opening and turn.place >= max(turn.next_check, 1)
     rows = np.flatnonzero(due)
     tokens, bounds = np.empty(kept[rows].sum(), np.uint32), np.zeros(len(rows) + 1, np.int64)
-    for text, row in enumerate(rows):
-        bounds[text + 1] = bounds[text] + kept[row]
-        for index in range(kept[row]):
-            tokens[bounds[text] + index] = recent[row, index]
+    for text, own in enumerate(rows):
+        bounds[text + 1] = bounds[text] + kept[own]
+        for index in range(kept[own]):
+            tokens[bounds[text] + index] = recent[own, index]
     return rows, tokens, bounds
 
 
