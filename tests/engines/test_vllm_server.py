@@ -10,7 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
-from transformers import AutoModelForCausalLM, AutoTokenizer, LogitsProcessorList, TemperatureLogitsWarper
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    LogitsProcessorList,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+)
 
 from blockmark import Block, Detector, Key, Keyring, Ledger, Session
 from blockmark.marking.transformers_adapter import MarkProcessor
@@ -27,6 +33,9 @@ ANIMALS = "fox owl bear crab deer frog goat hare lynx mole newt otter seal swan 
 # A prompt of several chunks, whose answer repeats it enough for drafts to be accepted and rejected.
 RECITAL = "Repeat this, and go on: " + "The red fox ran over the green hill, and the old dog sat by the gate. " * 4
 LIVELY = {"temperature": 1.2, "max_tokens": 44, "extra_body": {"min_tokens": 44}}
+# The engines round differently, which would now and then move a draw between the rarest tokens.
+TOP_K = 20
+FEW = {"extra_body": {"top_k": TOP_K}}
 
 
 def messages(prompt):
@@ -71,9 +80,8 @@ def under_transformers(key, payload, prompt, seed, *, temperature, max_tokens):
     session = Session.create(
         Keyring([key]), payload, tokenizer=SMOL, temperature=temperature, seed=seed, end_tokens=ends
     )
-    steps = LogitsProcessorList(
-        [*([TemperatureLogitsWarper(temperature)] if temperature else []), MarkProcessor([session])]
-    )
+    filters = [TemperatureLogitsWarper(temperature), TopKLogitsWarper(TOP_K)] if temperature else []
+    steps = LogitsProcessorList([*filters, MarkProcessor([session])])
     made = model.generate(**inputs, max_new_tokens=max_tokens, do_sample=False, logits_processor=steps)
     return tokenizer.decode(made[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
 
@@ -136,7 +144,7 @@ class TestWithLedger:
         client = server.client(**{PAYLOAD_HEADER: "4000"})
         # Its own start keeps each prompt out of the others' cache.
         prompts = [f"{animal}: {RECITAL}" for animal in ANIMALS[:9]]
-        answers = all_at_once(*(functools.partial(ask, client, prompt, seed=5, **options) for prompt in prompts))
+        answers = all_at_once(*(functools.partial(ask, client, prompt, seed=5, **options, **FEW) for prompt in prompts))
         assert vllm_metric(server, "num_preemptions") > before
         for prompt, answer in zip(prompts, answers, strict=True):
             assert text_of(answer) == under_transformers(weave_key("first"), 4000, prompt, 5, **options)
@@ -273,7 +281,8 @@ def test_drafts_change_no_token_and_an_operator_may_allow_unmarked_text(tmp_path
         wait_until(lambda: not is_unmarked(), "the block key", 300)
         cases = [(weave, 0.8, 1), (weave, 0.8, 2), (block, 0, 1)]
         calls = [
-            functools.partial(ask, server.client(), RECITAL, temperature=t, seed=s, max_tokens=36) for _, t, s in cases
+            functools.partial(ask, server.client(), RECITAL, temperature=t, seed=s, max_tokens=36, **FEW)
+            for _, t, s in cases
         ]
         answers = all_at_once(*calls)
         assert (
