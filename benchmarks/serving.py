@@ -59,10 +59,7 @@ def marking_steps(keyring, texts, flat):
         moved += tensor.nbytes
         return numpy(tensor, **options)
 
-    processor, whole = (
-        MarkProcessor([Session.create(keyring, row % 64, tokenizer=name) for row in range(len(texts))]),
-        0,
-    )
+    processor = MarkProcessor([Session.create(keyring, row % 64, tokenizer=name) for row in range(len(texts))])
     with (
         timed(session.Picking, "__init__"),
         timed(session.Picking, "choose"),
@@ -101,7 +98,8 @@ def main():
         long = np.random.default_rng(0).permutation([row for row in rows if len(row) > STEPS]).astype(np.int64)
         return torch.tensor(long[: 2 * batch], device=DEVICE).split(batch)
 
-    english, peer = batches("c4"), peer_step(batches("c4")[0])
+    english = batches("c4")
+    peer = peer_step(english[0])
     weave, block = (Keyring([Key.generate(options.tokenizer, scheme.create())]) for scheme in (Weave, Block))
     Session.create(weave, tokenizer=options.tokenizer).pick(range(300, 340), [0.0])  # loads the kernels
     languages = batches("multilingual")

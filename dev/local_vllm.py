@@ -21,7 +21,7 @@ class LocalVllm(Api, contextlib.AbstractContextManager):
     """`marking` has the options of `blockmark vllm`. With None, it is vLLM alone. `options` are vLLM's."""
 
     def __init__(self, folder, model, marking, *options, cache_bytes=250_000_000, env=None):
-        self.model, self.host, self._headers = model, f"127.0.0.1:{free_port()}", {}
+        self.host, self._headers = f"127.0.0.1:{free_port()}", {}
         program = PLAIN_VLLM if marking is None else [BLOCKMARK, "vllm", *marking, "--"]
         place = ["--host", "127.0.0.1", "--port", self.host.split(":")[1], "--kv-cache-memory-bytes", cache_bytes]
         log = folder / f"vllm-{uuid.uuid4().hex[:8]}.log"
@@ -46,8 +46,8 @@ class LocalVllm(Api, contextlib.AbstractContextManager):
                 process.kill()
         self.service.kill()
 
-    def client(self, account=None, host=None, **headers):
+    def client(self, account=None, **headers):
         """An unmodified OpenAI client, with the header that a gateway would set."""
         headers |= {ACCOUNT_HEADER: account} if account else {}
-        url = f"http://{host or self.host}/v1"
+        url = f"http://{self.host}/v1"
         return openai.OpenAI(base_url=url, api_key="none", default_headers=headers, max_retries=0, timeout=900)

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from blockmark.compiled import inline, kernel
-from blockmark.marking.endings import Ending, endings_for
+from blockmark.marking.endings import TOKEN_BYTES, Ending, endings_for
 from blockmark.text.folding import INVISIBLE, fold
 from blockmark.text.plain import LONGEST_PIECE, lower, plain_vocabulary, split_all
 from blockmark.text.reader import Reader
@@ -59,7 +59,7 @@ class RecentTexts:
         for row in rows:
             certain, ending = self._endings.step(endings[row] or self._ending_of(recent[row]), tokens[row])
             word = self._simple_word_of(ending)
-            _replace_ending(recent, row, certain + ending.tokens, len(ending.tokens) // 4, word or b"")
+            _replace_ending(recent, row, certain + ending.tokens, len(ending.tokens) // TOKEN_BYTES, word or b"")
             endings[row] = None if word else ending
         return recent
 
