@@ -35,7 +35,7 @@ def test_keygen_generate_detect(tmp_path):
     prompts = [{"id": "a", "prompt": "The news", "payload": 7}, {"prompt": "x", "payload": 2**24}, {"prompt": "A dog"}]
     prompts += [{"id": "b", "prompt": "The town council met to", "payload": 7}, {"prompt": "My brother said"}]
     prompts += [{"id": "c", "prompt": "Divers have found", "payload": 7}, {"prompt": "The recipe calls for"}]
-    arguments = ["--model", "distilbert/distilgpt2", "--min-tokens", 160, "--max-tokens", 160, "--payload", 9]
+    arguments = ["--model", GPT2, "--min-tokens", 160, "--max-tokens", 160, "--payload", 9]
     generated = run("generate", "--keys", keys, *arguments, "--seed", 1, "-", stdin=json_lines(prompts))
     assert generated.returncode == 1
     assert [(error["code"], error["origin"]) for error in generated.errors] == [("bad_payload", "stdin:2")]
@@ -43,7 +43,7 @@ def test_keygen_generate_detect(tmp_path):
     found = run("detect", "-", stdin=generated.stdout, env=os.environ | {"BLOCKMARK_KEYS": str(keys)})
     given = {"a": 7, "stdin:3": 9, "b": 7, "stdin:5": 9, "c": 7, "stdin:7": 9}
     assert [record["id"] for record in found.records] == list(given)
-    # About one text in twenty of this small model is a loop, which cannot carry a mark.
+    # The key is random, and 1 text in 72 named no id. Not distilgpt2: a third of its texts end in empty lines.
     named = {record["id"]: record["payload"] for record in found.records if record["payload"] is not None}
     assert named.items() <= given.items() and len(named) >= 4
     assert found.returncode == 0
