@@ -39,27 +39,33 @@ def speed(data):
     tokenizer, body = load_tokenizer(corpus.CHAT_MODEL), []
     human = [tokenizer.encode([row["text"]])[0][:200].tolist() for row in corpus.rows(data, "c4")[500:1000]]
     for name, setup in SETUPS.items():
-        made = corpus.generations(data, "report", setup)
-        marked = [one["tokens"] for one in made if one["key"] == made[0]["key"]]
-        theirs, own = vllm_peer.detector(made[0]["key"], corpus.scheme_of(setup)), ours(made[0]["key"], setup)
-        for kind, rows in (("human", human), ("marked", marked)):
-            texts = tokenizer.reference.decode_batch(rows)
-            peer = _rate(
-                lambda texts=texts, theirs=theirs: [
-                    theirs.detect(row.ids) for row in tokenizer.reference.encode_batch_fast(texts)
-                ]
+        marked = {}
+        for one in corpus.generations(data, "report", setup):
+            marked.setdefault(one["key"], []).append(one["tokens"])
+        for kind, by_key in (("human", {next(iter(marked)): human}), ("marked", marked)):
+            peer, batch, each = np.sum([_seconds(key, setup, rows) for key, rows in by_key.items()], axis=0)
+            count = sum(map(len, by_key.values()))
+            body.append(
+                [f"{name}, {kind}", count, f"{count / peer:,.0f}", f"{peer / batch:.0f}x", f"{peer / each:.0f}x"]
             )
-            batch = _rate(functools.partial(own.detect_batch, texts))
-            each = _rate(lambda texts=texts, own=own: list(map(own.detect, texts)))
-            body.append([f"{name}, {kind}", len(rows), f"{peer:,.0f}", f"{batch / peer:.0f}x", f"{each / peer:.0f}x"])
     corpus.table(["From text", "Texts", "vLLM's detector, texts/s", "`detect_batch`", "`detect`, one by one"], body)
 
 
-def _rate(run):
-    """Returns results for each CPU second, after a first run."""
-    run()
-    started = time.process_time()
-    return len(run()) / (time.process_time() - started)
+def _seconds(key, setup, rows):
+    """Returns the CPU seconds of the peer, of one batch, and of a call for each text. Each has run once before."""
+    reference = load_tokenizer(corpus.CHAT_MODEL).reference
+    theirs, own = vllm_peer.detector(key, corpus.scheme_of(setup)), ours(key, setup)
+    texts, seconds = reference.decode_batch(rows), []
+    for run in (
+        lambda: [theirs.detect(row.ids) for row in reference.encode_batch_fast(texts)],
+        lambda: own.detect_batch(texts),
+        lambda: list(map(own.detect, texts)),
+    ):
+        run()
+        started = time.process_time()
+        run()
+        seconds.append(time.process_time() - started)
+    return seconds
 
 
 def main():

@@ -168,14 +168,17 @@ class Keyring:
                 return index
         raise ConfigError(f"no key has the id {key_id!r}; `blockmark keys list` shows the ids")
 
+    def marking_keys(self, fingerprint: str | None = None) -> list[Key]:
+        """Returns the keys that can mark, newest first: those for one tokenizer, if its fingerprint is given."""
+        return [key for key in reversed(self.keys) if key.can_mark and fingerprint in (None, key.tokenizer.fingerprint)]
+
     def marking_key(self, fingerprint: str | None = None) -> Key:
-        """Returns the newest key that can mark, among those for one tokenizer if its fingerprint is given."""
-        active = [key for key in self.keys if key.can_mark]
+        """Returns the first of `marking_keys`, or raises ConfigError."""
+        if own := self.marking_keys(fingerprint):
+            return own[0]
+        active = self.marking_keys()
         if not active:
             raise ConfigError("the keyring has no active key that marks; run `blockmark keygen` or `keys activate`")
-        for key in reversed(active):
-            if fingerprint in (None, key.tokenizer.fingerprint):
-                return key
         names = ", ".join(sorted({key.tokenizer.name for key in active}))
         raise ConfigError(
             f"the model's tokenizer has another fingerprint than those of the active keys ({names}); "

@@ -9,9 +9,8 @@ import numpy as np
 from blockmark.errors import InputError
 from blockmark.schemes.base import Reading, Window
 from blockmark.text.reader import Cursor, Places
-from blockmark.text.tokenizer import Tokens
+from blockmark.text.tokenizer import TOKEN_BYTES, Tokens
 
-_TOKEN_BYTES = 4
 _PLACE_BYTES = 8
 # The share that goes to the keys, or to the issued list, that an author's pool started with.
 FIRST_SHARE = 0.8
@@ -28,7 +27,7 @@ class Tape(msgspec.Struct, array_like=True):
 
     @property
     def count(self) -> int:
-        return self.first + len(self.tokens) // _TOKEN_BYTES
+        return self.first + len(self.tokens) // TOKEN_BYTES
 
     def append(self, tokens: Tokens, ends: Places) -> None:
         self.tokens += tokens.astype("<u4", copy=False).tobytes()
@@ -44,7 +43,7 @@ class Tape(msgspec.Struct, array_like=True):
 
     def forget_before(self, token: int) -> None:
         count, self.first = token - self.first, token
-        self.tokens, self.places = self.tokens[count * _TOKEN_BYTES :], self.places[count * _PLACE_BYTES :]
+        self.tokens, self.places = self.tokens[count * TOKEN_BYTES :], self.places[count * _PLACE_BYTES :]
 
 
 class Track(msgspec.Struct, array_like=True):

@@ -100,8 +100,7 @@ class Generator:
         return keyring.marking_key(self.tokenizer.ref.fingerprint)
 
     def has_key_in(self, keyring: Keyring) -> bool:
-        fingerprint = self.tokenizer.ref.fingerprint
-        return any(key.can_mark and key.tokenizer.fingerprint == fingerprint for key in keyring.keys)
+        return bool(keyring.marking_keys(self.tokenizer.ref.fingerprint))
 
     def encode_prompt(self, prompt: str) -> list[int]:
         """Returns a prompt's tokens. Raises InputError if it is empty or does not fit the model's context."""

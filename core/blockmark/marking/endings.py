@@ -14,7 +14,6 @@ from blockmark.text.decoder import Decoding, decode_next, settled_decoding
 from blockmark.text.reader import Cursor, Reader
 from blockmark.text.tokenizer import Tokenizer
 
-TOKEN_BYTES = 4
 _REMEMBERED_STEPS = 1 << 15
 
 _Place = tuple[Any, ...]

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from blockmark.marking.endings import TOKEN_BYTES, Ending, endings_for
+from blockmark.marking.endings import Ending, endings_for
 from blockmark.marking.history import History
 from blockmark.schemes.base import NO_TOKEN
 from blockmark.text.reader import Reader
-from blockmark.text.tokenizer import Tokenizer
+from blockmark.text.tokenizer import TOKEN_BYTES, Tokenizer
 
 
 class GrowingText(History):

@@ -39,9 +39,10 @@ def catch_up(histories: Sequence[Turns], marker: SamplingMarker, texts: RecentTe
         tokens = [history.written[history.done] for history in histories]
         endings = [history.ending for history in histories]
         recent = texts.advance([history.text for history in histories], endings, tokens)
-        # Numba would compile again for the fields of several records, which have gaps between them.
-        fields = (np.ascontiguousarray(recent[name]) for name in ("tokens", "kept", "length"))
-        turns = marker.next_turns([history.turn for history in histories], *fields)
+        # A record starts with its tokens. Numba would compile again for fields, which have gaps between them.
+        rows = recent.view(np.uint32).reshape(len(recent), -1)
+        kept, lengths = recent["kept"].copy(), recent["length"].copy()
+        turns = marker.next_turns([history.turn for history in histories], rows, kept, lengths)
         records = recent.view(f"V{recent.itemsize}").tolist()
         for history, token, turn, text, ending in zip(histories, tokens, turns, records, endings, strict=True):
             if carries(token):

@@ -13,11 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from blockmark.compiled import inline, kernel
-from blockmark.marking.endings import TOKEN_BYTES, Ending, endings_for
+from blockmark.marking.endings import Ending, endings_for
 from blockmark.text.folding import INVISIBLE, fold
 from blockmark.text.plain import LONGEST_PIECE, lower, plain_vocabulary, split_all
 from blockmark.text.reader import Reader
-from blockmark.text.tokenizer import Tokenizer
+from blockmark.text.tokenizer import TOKEN_BYTES, Tokenizer
 
 _WORD_BYTES = 192
 # More than any marker looks back.
@@ -29,17 +29,17 @@ _STARTS_WORD = re.compile("[ \t\n\u3001\u3002\uff01\uff0c\uff1f]")
 
 RECENT = np.dtype(
     [
+        ("tokens", "u4", (_KEPT_TOKENS,)),
         ("length", "i8"),
         ("kept", "i8"),
         ("uncertain", "i8"),
         ("word_length", "i8"),
         ("word", "u1", (_WORD_BYTES,)),
-        ("tokens", "u4", (_KEPT_TOKENS,)),
     ]
 )
 """A text has `length` tokens. The last `kept` are in `tokens`, and the last `uncertain` may still change.
 Those are the tokens of `word`, unless its length is _NO_WORD and the text has an Ending instead."""
-NO_TEXT = np.array([(0, 0, 0, _NO_WORD, 0, 0)], RECENT).tobytes()
+NO_TEXT = np.array([(0, 0, 0, 0, _NO_WORD, 0)], RECENT).tobytes()
 
 
 class RecentTexts:
@@ -64,7 +64,7 @@ class RecentTexts:
         return recent
 
     def _ending_of(self, text: Any) -> Ending:
-        _, kept, uncertain, word_length, word, tokens = text.item()
+        tokens, _, kept, uncertain, word_length, word = text.item()
         return self._endings.of_word(word[:word_length].tobytes().decode(), tokens[kept - uncertain : kept].tobytes())
 
     def _simple_word_of(self, ending: Ending) -> bytes | None:

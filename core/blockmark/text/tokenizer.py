@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from blockmark.errors import ConfigError
 
 Tokens = NDArray[np.uint32]
+TOKEN_BYTES = 4
 
 # Part of the fingerprint, so part of the key format: never edit it.
 _PROBE = (

@@ -19,11 +19,12 @@ class MarkingKeys(NamedTuple):
 
 
 def has_key(keyring: Keyring, tokenizer: Tokenizer) -> bool:
-    return bool(_active(keyring, tokenizer))
+    return bool(keyring.marking_keys(tokenizer.ref.fingerprint))
 
 
 def marking_keys(keyring: Keyring, tokenizer: Tokenizer) -> MarkingKeys:
-    newest, active = keyring.marking_key(tokenizer.ref.fingerprint), _active(keyring, tokenizer)
+    fingerprint = tokenizer.ref.fingerprint
+    newest, active = keyring.marking_key(fingerprint), keyring.marking_keys(fingerprint)
     sampling = next((key for key in active if mark_for(key, tokenizer).sampler), newest)
     greedy = next((key for key in active if mark_for(key, tokenizer).biaser), None)
     used = [key for key in (sampling, greedy) if key]
@@ -31,12 +32,6 @@ def marking_keys(keyring: Keyring, tokenizer: Tokenizer) -> MarkingKeys:
         raise ConfigError(f"keys {used[0].id} and {used[1].id} have different issuers, so an id would mean two things")
     names = [tokenizer.ref.name]
     return MarkingKeys(sampling, greedy, {key.id: Detector(Keyring([key]), tokenizers=names) for key in used})
-
-
-def _active(keyring: Keyring, tokenizer: Tokenizer) -> list[Key]:
-    """Returns those that can mark this tokenizer's text, newest first."""
-    own = tokenizer.ref.fingerprint
-    return [key for key in reversed(keyring.keys) if key.can_mark and key.tokenizer.fingerprint == own]
 
 
 def greedy_setting(params: Any) -> str | None:

@@ -58,13 +58,17 @@ def form_teams(turns: Any, unused: Any, draws: Any, pieces: Any) -> Any:
     teams, count, last_token = np.empty(draws.size, TEAM), 0, np.uint32(len(pieces) - 1)
     # A hash table from pieces to teams. Those of earlier rows count as empty.
     slots, others = np.full(_SLOTS, -1, np.int32), np.empty(draws.shape[1] + 1, np.int32)
+    their_pieces, inputs = np.empty(len(others), np.uint32), np.empty((draws.size, 2), np.uint64)
     for row in range(len(draws)):
         if not unused[row] or pieces[min(np.uint32(draws[row, 0]), last_token)] == BLANK:
             continue
         first = count
         distinct = _without_repeats_of_first(draws[row], others)
-        for token in others[:distinct]:
-            piece = pieces[min(np.uint32(token), last_token)]
+        # In a loop with no branch, so that the processor can wait for many of them at once.
+        for at in range(np.uint64(distinct)):
+            their_pieces[at] = pieces[min(np.uint32(others[at]), last_token)]
+        for at in range(np.uint64(distinct)):
+            token, piece = others[at], their_pieces[at]
             slot = np.uint32(piece * 0x9E3779B1) // np.uint32((1 << 32) // _SLOTS)
             while slots[slot] >= first and teams[np.uint32(slots[slot])].piece != piece:
                 slot = np.uint32((slot + 1) % _SLOTS)
@@ -77,11 +81,10 @@ def form_teams(turns: Any, unused: Any, draws: Any, pieces: Any) -> Any:
         teams[first].weight += draws.shape[1] - distinct
         if turns[row].opening and turns[row].place < EARLY_TOKENS:
             _join_likely(teams[first:count])
-    inputs = np.empty((count, 2), np.uint64)
-    for index in range(np.uint64(count)):
-        turn = turns[np.uint32(teams[index].row)]
-        inputs[index, 0], inputs[index, 1] = turn.context, teams[index].piece | (turn.repeats << np.uint64(40))
-    return teams[:count], inputs
+        context, repeats = turns[row].context, turns[row].repeats << np.uint64(40)
+        for index in range(np.uint64(first), np.uint64(count)):
+            inputs[index, 0], inputs[index, 1] = context, teams[index].piece | repeats
+    return teams[:count], inputs[:count]
 
 
 @inline
