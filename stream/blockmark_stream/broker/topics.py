@@ -1,41 +1,54 @@
 """The topics that Blockmark needs, and their settings."""
 
 import contextlib
+import functools
+import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from kafka import KafkaAdminClient
-from kafka.errors import GroupAuthorizationFailedError, KafkaError, NoError, TopicAlreadyExistsError, for_code
+from kafka.admin import ConfigResource
+from kafka.errors import GroupAuthorizationFailedError, IncompatibleBrokerVersion, KafkaError
 
 from blockmark import ConfigError
 from blockmark_stream.broker.connection import DEFAULT_PARTITIONS, Broker
+from blockmark_stream.broker.topic_creation import Need, Wish, create, widen
 from blockmark_stream.records.events import MAX_RECORD_BYTES
 
 # Room for a record of the largest size, with its key and framing.
 MAX_MESSAGE_BYTES = MAX_RECORD_BYTES + (1 << 16)
 
-_DAY = 86_400_000
-_INPUT = {"max.message.bytes": MAX_MESSAGE_BYTES, "message.timestamp.type": "LogAppendTime", "retention.ms": 7 * _DAY}
-_SETTINGS: dict[str, Mapping[str, object]] = {
-    "events": _INPUT,
-    "prompts": _INPUT,
-    "authors": _INPUT | {"retention.ms": _DAY},
-    "updates": {"retention.ms": 7 * _DAY},
-    "alerts": {"retention.ms": 90 * _DAY},
-    "rejected": {"retention.ms": 14 * _DAY},
-    "notices": {"cleanup.policy": "compact"},
+_HOUR = 3_600_000
+_DAY = 24 * _HOUR
+
+_log = logging.getLogger(__name__)
+
+
+def _retention(days: int) -> Wish:
+    return Wish("retention.ms", [days * _DAY], "records may be deleted sooner, or kept for longer")
+
+
+# Several managed services stop at 8 MiB.
+_LARGE_RECORDS = Wish("max.message.bytes", [MAX_MESSAGE_BYTES, 8 << 20], "a larger record cannot be written")
+_BROKERS_TIME = Wish("message.timestamp.type", ["LogAppendTime"], "producers' clocks decide when a stream is idle")
+_WISHES = {
+    "events": [_LARGE_RECORDS, _BROKERS_TIME, _retention(7)],
+    "prompts": [_LARGE_RECORDS, _BROKERS_TIME, _retention(7)],
+    "authors": [_LARGE_RECORDS, _BROKERS_TIME, _retention(1)],
+    # The broker compresses these, because some refuse what a producer has compressed.
+    "updates": [_retention(7), Wish("compression.type", ["lz4"], "updates may take more disk space")],
+    "alerts": [_retention(90)],
+    "rejected": [_retention(14)],
+    "notices": [],
 }
-# Small, young segments keep the changelog close to the size of the live state, which keeps recovery quick
+# Young segments keep the changelog close to the size of the live state, which keeps recovery quick
 # and bounds how long erased state lingers.
-_CHANGELOG = {
-    "cleanup.policy": "compact",
-    "max.message.bytes": MAX_MESSAGE_BYTES,
-    "segment.bytes": 1 << 25,
-    "segment.ms": 600_000,
-    "max.compaction.lag.ms": 3_600_000,
-}
+_CHANGELOG_WISHES = [
+    _LARGE_RECORDS,
+    Wish("segment.ms", [600_000, 4 * _HOUR], "compaction starts later, and recovery reads more"),
+    Wish("max.compaction.lag.ms", [_HOUR, 6 * _HOUR, 7 * _DAY], "erased state stays on the broker for longer"),
+]
 
 
 def changelog_of(broker: Broker, group: str, source: str) -> str:
@@ -53,17 +66,6 @@ class Topic(NamedTuple):
     """A topic that is deleted and created again has another."""
 
 
-@dataclass(frozen=True)
-class _Need:
-    name: str
-    partitions: int
-    settings: Mapping[str, object]
-
-    def __str__(self) -> str:
-        settings = ", ".join(f"{name}={value}" for name, value in self.settings.items())
-        return f"{self.name} with {self.partitions} partitions and {settings}"
-
-
 def ensure_topics(
     broker: Broker,
     kinds: Sequence[str],
@@ -76,13 +78,13 @@ def ensure_topics(
     """Creates what is missing of our own `kinds` of topic and of the `group`'s changelogs.
 
     `sources` are read, and never created unless they are our own. Returns their partition counts.
-    Those that are `widened` also get a topic for moved pieces.
+    Those that are `widened` also get a topic for moved pieces. Raises ConfigError if a topic cannot be created, or
+    if a changelog or the topic of notices is not compacted.
     """
-    own = {broker.topic(kind): kind for kind in _SETTINGS if kind in kinds or broker.topic(kind) in sources}
-    changelogs = {source: changelog_of(broker, group, source) for source in sources if group}
-    companions = [(source, name, _CHANGELOG) for source, name in changelogs.items()]
-    companions += [(source, moved_of(broker, group, source), _SETTINGS["authors"]) for source in widened if group]
-    names = [*own, *sources, *(name for _, name, _ in companions)]
+    own = {broker.topic(kind): kind for kind in _WISHES if kind in kinds or broker.topic(kind) in sources}
+    changelogs = {changelog_of(broker, group, source): source for source in sources if group}
+    moved = {moved_of(broker, group, source): source for source in widened if group}
+    names = [*own, *sources, *changelogs, *moved]
     for name in names:
         if not re.fullmatch(r"[A-Za-z0-9._-]{1,249}", name):
             raise ConfigError(f"{name!r} is no topic name: use up to 249 letters, digits, dots, dashes and underscores")
@@ -92,20 +94,22 @@ def ensure_topics(
             if source not in sizes and source not in own:
                 raise ConfigError(f"topic {source} does not exist, or this user may not read it")
         source_sizes = {source: sizes.get(source, partitions) for source in sources}
-        needs = [
-            _Need(name, 1 if kind == "notices" else partitions, _SETTINGS[kind])
-            for name, kind in own.items()
-            if name not in sizes
-        ]
-        for source, name, settings in companions:
-            # State follows its partition, so the two topics must have equally many.
+        # State follows its partition, so the two topics must have equally many.
+        for name, source in (changelogs | moved).items():
             if sizes.get(name, 0) > source_sizes[source]:
                 raise ConfigError(f"{name} has more partitions than {source}; delete it, or use another --group")
-            if sizes.get(name) != source_sizes[source]:
-                needs.append(_Need(name, source_sizes[source], settings))
-        refused = [f"\n  {need} ({cause})" for need in needs if (cause := _provide(admin, need, need.name in sizes))]
-        if refused:
-            raise ConfigError(f"these topics are needed and could not be created; ask for them:{''.join(refused)}")
+        needs = []
+        for name, kind in own.items():
+            size = sizes.get(name, 1 if kind == "notices" else partitions)
+            needs.append(Need(name, size, _WISHES[kind], compacted=kind == "notices"))
+        for name, source in changelogs.items():
+            needs.append(Need(name, source_sizes[source], _CHANGELOG_WISHES, compacted=True))
+        for name, source in moved.items():
+            needs.append(Need(name, source_sizes[source], _WISHES["authors"]))
+        _provide(admin, needs, sizes)
+        for need in needs:
+            if need.compacted:
+                _check_compacted(admin, need.name, is_new=need.name not in sizes)
     return source_sizes
 
 
@@ -141,16 +145,34 @@ def _described(admin: Any, names: Sequence[str]) -> dict[str, Topic]:
     }
 
 
-def _provide(admin: Any, need: _Need, exists: bool) -> str | None:
-    """Creates or widens a topic, with the cluster's own replication factor. Returns why it could not."""
-    if exists:
-        results = admin.create_partitions({need.name: need.partitions}, raise_errors=False).results
-        error = for_code(results[0].error_code)
-    else:
-        settings = {name: str(value) for name, value in need.settings.items()}
-        request = {need.name: {"num_partitions": need.partitions, "configs": settings}}
-        error = for_code(admin.create_topics(request, raise_errors=False)["topics"][0]["error_code"])
-    if error not in (NoError, TopicAlreadyExistsError):
-        return str(error.message)
-    admin.wait_for_topics([need.name])
-    return None
+def _provide(admin: Any, needs: Sequence[Need], sizes: dict[str, int]) -> None:
+    refused = []
+    for need in needs:
+        if sizes.get(need.name) != need.partitions:
+            provide = widen if need.name in sizes else create
+            if reason := provide(admin, need):
+                refused.append(f"\n  {need} ({reason})")
+    if refused:
+        raise ConfigError(f"these topics are needed and could not be created; ask for them:{''.join(refused)}")
+
+
+def _check_compacted(admin: Any, name: str, *, is_new: bool) -> None:
+    """A new topic is checked too, since a service may ignore what it was asked for."""
+    try:
+        described = admin.describe_configs([ConfigResource("topic", name, ["cleanup.policy"])], config_filter="all")
+        policy = described["topic"][name]["cleanup.policy"]["value"]
+    except KeyError, IncompatibleBrokerVersion:  # kafka-python turns a refusal into a topic with no settings
+        if not is_new:
+            _warn_unchecked(name)
+        return
+    if policy != "compact":
+        raise ConfigError(
+            f"{name} has cleanup.policy={policy}, so the broker may delete records that are still needed. "
+            f"Set it to compact alone: kafka-configs.sh --bootstrap-server HOST:PORT --alter --topic {name} "
+            "--add-config cleanup.policy=compact. Where that cannot be changed, create the topic again"
+        )
+
+
+@functools.cache  # once for each topic
+def _warn_unchecked(name: str) -> None:
+    _log.warning("cannot check that %s has cleanup.policy=compact: this user may not describe its settings", name)
