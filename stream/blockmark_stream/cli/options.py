@@ -153,6 +153,16 @@ def _broker(address: str | None, sasl_password_file: Path | None, **settings: An
     return Broker(address, sasl_password=password, **settings) if address is not None else None
 
 
+def _pairs(_context: click.Context, _parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
+    if not all("=" in pair for pair in pairs):
+        raise click.BadParameter("give it as NAME=VALUE")  # not echoed, since it may be a secret
+    return dict(pair.split("=", 1) for pair in pairs)
+
+
+def _named_values(flag: str, name: str, help: str) -> Decorator:
+    return option(flag, name, multiple=True, metavar="NAME=VALUE", callback=_pairs, help=help)
+
+
 def read_secret(path: Path | None, variable: str) -> str | None:
     try:
         return path.read_text(encoding="utf-8-sig").strip("\r\n") if path else os.environ.get(variable)
@@ -173,6 +183,11 @@ def broker(*, required: bool) -> Decorator:
         option("--sasl-mechanism", type=click.Choice(SASL_MECHANISMS, case_sensitive=False)),
         option("--sasl-username"),
         option("--sasl-password-file", type=FILE, help="Or set BLOCKMARK_SASL_PASSWORD."),
+        option("--sasl-token-file", type=FILE, help="For OAUTHBEARER: a token, read again for each connection."),
+        option("--sasl-token-url", metavar="URL", help="Or where the user name and password get OAuth tokens."),
+        option("--sasl-scope", help="The scope to ask that URL for."),
+        _named_values("--sasl-extension", "sasl_extensions", "Sent with the token. Repeat it for more."),
+        _named_values("--client-setting", "client_settings", "Such as compression.type=gzip. Repeat it for more."),
     )
 
 
