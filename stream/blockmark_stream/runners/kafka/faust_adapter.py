@@ -81,8 +81,8 @@ async def committed_offsets(consumer: Any, partitions: list[Any]) -> dict[Any, A
 class _ConsumerThread(driver.AIOKafkaConsumerThread):
     def _create_worker_consumer(self, transport: object) -> aiokafka.AIOKafkaConsumer:
         """Faust's own cannot be told to skip aborted transactions, or to wait less than 1.5 s for a fetch."""
-        return aiokafka.AIOKafkaConsumer(
-            **self.app.broker.settings(),
+        settings = self.app.broker.settings(
+            aiokafka.AIOKafkaConsumer,
             group_id=self.app.conf.id,
             partition_assignment_strategy=[self.app.assignor],
             enable_auto_commit=False,
@@ -97,6 +97,7 @@ class _ConsumerThread(driver.AIOKafkaConsumerThread):
             max_poll_interval_ms=86_400_000,  # the processor's own watchdog can tell slow from stuck
             metadata_max_age_ms=30_000,
         )
+        return aiokafka.AIOKafkaConsumer(**settings)
 
 
 class _Consumer(driver.Consumer):
@@ -124,7 +125,7 @@ class _Consumer(driver.Consumer):
 class _Producer(driver.Producer):
     def _settings_auth(self) -> dict[str, Any]:
         # Idempotence keeps a stream's updates in order through retries.
-        return {**self.app.broker.settings(), "enable_idempotence": True}
+        return dict(self.app.broker.settings(aiokafka.AIOKafkaProducer, enable_idempotence=True))
 
 
 class _Transport(driver.Transport):
@@ -173,7 +174,6 @@ class App(faust.App):
             producer_max_request_size=MAX_MESSAGE_BYTES,
             producer_max_batch_size=1 << 18,
             producer_request_timeout=30,
-            producer_compression_type="lz4",
             key_serializer="raw",
             value_serializer="raw",
         )

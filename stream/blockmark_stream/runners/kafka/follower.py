@@ -106,8 +106,14 @@ class Follower(Backend):
             raise RefusalError(503, "unavailable", f"the broker did not confirm the events: {error!r}") from None
 
     def _new_consumer(self) -> Any:
-        settings = {"isolation_level": "read_committed", "auto_offset_reset": "earliest", "fetch_max_wait_ms": 200}
-        return aiokafka.AIOKafkaConsumer(**self._broker.settings(), **settings, enable_auto_commit=False)
+        settings = self._broker.settings(
+            aiokafka.AIOKafkaConsumer,
+            isolation_level="read_committed",
+            auto_offset_reset="earliest",
+            fetch_max_wait_ms=200,
+            enable_auto_commit=False,
+        )
+        return aiokafka.AIOKafkaConsumer(**settings)
 
     async def _start_following(self) -> Any:
         consumer = self._new_consumer()
