@@ -27,8 +27,11 @@ from blockmark_stream.web.access import Access
 if TYPE_CHECKING:
     from blockmark import Ledger
     from blockmark.generation import Generator
+    from blockmark_stream.broker.producer import Producer
 
 _NO_ACTIVE_KEY = "no active key can mark this model's output"
+# A record, and where in the input it was.
+_Placed = tuple[dict[str, Any], str]
 
 
 @click.command()
@@ -121,26 +124,47 @@ def send(
     with Producer(broker, destinations["events"]) as producer:
         for name in inputs:
             for items in files.read(name, form, files.PROMPT_LAYOUT if prompts else files.event_layout(fields)):
-                kinds: dict[str, list[dict[str, Any]]] = {"events": [], "prompts": []}
+                kinds: dict[str, list[_Placed]] = {"events": [], "prompts": []}
                 rejections = []
                 for record, origin in items:
                     try:
                         kind = "prompts" if prompts or _is_prompt(record, fields) else "events"
-                        kinds[kind].append(_standard(record, origin, fields, kind))
+                        kinds[kind].append((_standard(record, origin, fields, kind), origin))
                     except InputError as error:
                         rejections.append(Rejection.of(error, origin))
                 for wanted in {destinations[kind] for kind, records in kinds.items() if records} - prepared:
                     ensure_topics(broker, [], partitions=partitions, sources=[wanted])
                     prepared.add(wanted)
-                producer.send(kinds["events"])
-                for prompt in kinds["prompts"]:
-                    producer.send_record(msgspec.json.encode(prompt), prompt["id"].encode(), destinations["prompts"])
+                rejections += _send_events(producer, kinds["events"])
+                rejections += _send_prompts(producer, kinds["prompts"], destinations["prompts"])
                 producer.flush()
                 write_rejections(rejections)
                 sent, rejected = sent + len(items) - len(rejections), rejected + len(rejections)
     if sys.stderr.isatty():
         click.echo(f"Sent {sent} records, and rejected {rejected}.", err=True)
     sys.exit(int(bool(rejected)))
+
+
+def _send_events(producer: Producer, events: list[_Placed]) -> list[Rejection]:
+    """Returns a rejection for each that the broker finds too large."""
+    from blockmark_stream.broker.producer import TooLargeError
+
+    try:
+        producer.send(event for event, _ in events)
+    except TooLargeError as error:
+        refused = ((*events[index], reason) for index, reason in error.reasons.items())
+        return [Rejection(error.code, reason, origin, event["id"]) for event, origin, reason in refused]
+    return []
+
+
+def _send_prompts(producer: Producer, prompts: list[_Placed], topic: str) -> list[Rejection]:
+    rejections = []
+    for prompt, origin in prompts:
+        try:
+            producer.send_record(msgspec.json.encode(prompt), prompt["id"].encode(), topic)
+        except InputError as error:
+            rejections.append(Rejection.of(error, origin, prompt["id"]))
+    return rejections
 
 
 def _is_prompt(record: Any, fields: Fields) -> bool:
