@@ -1,11 +1,11 @@
-# docs/kafka.md says how to make the secrets and start this.
+# docs/docker.md says how to make the secrets and start this.
 name: blockmark
 
 x-blockmark: &blockmark
   # The keyring is readable by its owner alone, so the containers run as that user.
   user: "${BLOCKMARK_UID:-1000}"
   read_only: true
-  tmpfs: [/tmp]
+  tmpfs: ["/tmp:size=64m"]
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
   restart: unless-stopped
@@ -17,7 +17,8 @@ x-blockmark: &blockmark
     BLOCKMARK_LEDGER: postgresql://blockmark@ledger/blockmark
     PGPASSFILE: /run/secrets/pgpass
   secrets: [keyring, token, pgpass]
-  volumes: [cache:/cache]
+  # /data is the working folder, so it holds the processors' state and the web database.
+  volumes: [cache:/cache, data:/data]
   depends_on:
     kafka: {condition: service_healthy}
     ledger: {condition: service_healthy}
@@ -86,6 +87,9 @@ services:
       <<: *build
       args: {EXTRAS: "[generate,postgresql]"}
     command: [worker, --model, "${BLOCKMARK_MODEL:-openai-community/gpt2}", --metrics-port, "8470"]
+    # The worker keeps no state, and has no need to see the processors'.
+    volumes: [cache:/cache]
+    working_dir: /cache
 
   prometheus:
     image: prom/prometheus:v2.53.4
@@ -115,6 +119,7 @@ services:
       - ../dashboards/grafana/provisioning:/etc/grafana/provisioning:ro
       - ../dashboards/grafana/dashboards:/etc/grafana/dashboards:ro
 
+# These are mounted with the modes that they have on the host, which make_secrets.sh sets.
 secrets:
   # A folder, because a mounted file would not show the keyring's atomic replacement.
   keyring: {file: secrets/keyring}
@@ -125,6 +130,7 @@ secrets:
 
 volumes:
   cache:
+  data:
   kafka:
   ledger:
   prometheus:
