@@ -14,7 +14,7 @@ from filelock import FileLock
 
 ROOT = Path(__file__).parent.parent
 JARS = ROOT / ".cache" / "kafka" / "jars"
-JAVA = ["java", "-Xmx768m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-cp", f"{JARS}/*"]
+JAVA = ["java", "-Xmx768m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1"]
 
 
 def free_port():
@@ -44,11 +44,21 @@ def fetch_jars():
         done.write_text(pom.read_text())
 
 
+def compile_policy(folder):
+    """Compiles ManagedPolicy.java into the folder of a broker, and returns the setting that turns it on."""
+    fetch_jars()
+    source = Path(__file__).with_name("ManagedPolicy.java")
+    options = ["--release", "17", "-proc:none", "-cp", f"{JARS}/*", "-d", Path(folder) / "classes"]
+    subprocess.run(["javac", "-J-XX:TieredStopAtLevel=1", *options, source], check=True)
+    return {"create.topic.policy.class.name": source.stem}
+
+
 class LocalKafka(contextlib.AbstractContextManager):
     """`listeners` maps more security protocols to ports. `users` get SCRAM-SHA-512 passwords."""
 
     def __init__(self, folder, port=None, *, listeners=None, users=None, settings=None):
         self.folder, self.process = Path(folder), None
+        self._java = [*JAVA, "-cp", f"{JARS}/*:{self.folder / 'classes'}"]
         ports = {"PLAINTEXT": port or free_port(), **(listeners or {})}
         self.address = f"127.0.0.1:{ports['PLAINTEXT']}"
         advertised = ",".join(f"{name}://127.0.0.1:{number}" for name, number in ports.items())
@@ -82,12 +92,12 @@ class LocalKafka(contextlib.AbstractContextManager):
             cluster = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
             scram = [f"--add-scram=SCRAM-SHA-512=[name={n},password={p}]" for n, p in (users or {}).items()]
             arguments = ["format", f"--cluster-id={cluster}", "--config", self.config, *scram]
-            subprocess.run([*JAVA, "kafka.tools.StorageTool", *arguments], check=True, capture_output=True)
+            subprocess.run([*self._java, "kafka.tools.StorageTool", *arguments], check=True, capture_output=True)
 
     def start(self):
         log = self.folder / "broker.log"
         with log.open("wb") as file:
-            self.process = subprocess.Popen([*JAVA, "kafka.Kafka", self.config], stdout=file, stderr=file)
+            self.process = subprocess.Popen([*self._java, "kafka.Kafka", self.config], stdout=file, stderr=file)
         wait_until(lambda: b"Kafka Server started" in log.read_bytes() or self.process.poll() is not None, "Kafka")
         if self.process.poll() is not None:
             raise RuntimeError(f"Kafka did not start:\n{log.read_text()[-3000:]}")

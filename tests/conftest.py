@@ -15,7 +15,7 @@ from blockmark.schemes.base import NO_TOKEN
 from blockmark.text.tokenizer import load_tokenizer
 from blockmark_stream.demo import recordings
 from dev.deployment import BLOCKMARK, Api, Deployment, Service
-from dev.local_kafka import LocalKafka, free_port
+from dev.local_kafka import LocalKafka, compile_policy, free_port
 from dev.local_postgres import LocalPostgres, programs_folder
 
 # A model's threads would starve the brokers, servers and other tests that share the machine.
@@ -145,25 +145,36 @@ def certificates(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def kafka(tmp_path_factory, certificates):
-    """A real broker. Plain connections may do anything, and SASL users only what they are granted."""
+    """A real broker. Plain connections may do anything, and SASL users only what they are granted.
+
+    Topics whose names start with "managed" have the limits of a managed service.
+    """
     require("java", "mvn")
+    folder = tmp_path_factory.mktemp("kafka")
     listeners = {"SSL": free_port(), "SASL_SSL": free_port()}
     login = "org.apache.kafka.common.security"
     plain = f'{login}.plain.PlainLoginModule required user_admin="{PASSWORD}";'
+    # Kafka's own validator takes unsigned tokens. The broker logs itself in too, so it needs a subject.
+    oauth = f'{login}.oauthbearer.OAuthBearerLoginModule required unsecuredLoginStringClaim_sub="admin";'
     settings = {
         "ssl.keystore.type": "PEM",
         "ssl.keystore.location": certificates / "both.pem",
         "ssl.truststore.type": "PEM",
         "ssl.truststore.location": certificates / "cert.pem",
         "listener.name.ssl.ssl.client.auth": "required",
-        "sasl.enabled.mechanisms": "PLAIN,SCRAM-SHA-512",
+        "sasl.enabled.mechanisms": "PLAIN,SCRAM-SHA-512,OAUTHBEARER",
         "listener.name.sasl_ssl.plain.sasl.jaas.config": plain,
         "listener.name.sasl_ssl.scram-sha-512.sasl.jaas.config": f"{login}.scram.ScramLoginModule required;",
+        "listener.name.sasl_ssl.oauthbearer.sasl.jaas.config": oauth,
+        "listener.name.sasl_ssl.oauthbearer.connections.max.reauth.ms": 3_600_000,  # hangs up when a token expires
+        "message.max.bytes": 1_000_000,
         "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
         "super.users": "User:ANONYMOUS;User:admin;User:CN=test",
     }
+    if shutil.which("javac"):
+        settings |= compile_policy(folder)
     users = {"admin": PASSWORD, "guest": PASSWORD}
-    with LocalKafka(tmp_path_factory.mktemp("kafka"), listeners=listeners, users=users, settings=settings) as broker:
+    with LocalKafka(folder, listeners=listeners, users=users, settings=settings) as broker:
         broker.listeners = {name: f"127.0.0.1:{port}" for name, port in listeners.items()}
         yield broker
 
