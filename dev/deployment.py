@@ -14,7 +14,7 @@ import uuid
 from pathlib import Path
 
 import confluent_kafka
-from confluent_kafka.admin import AdminClient, NewTopic
+from confluent_kafka.admin import AdminClient, NewPartitions, NewTopic
 from prometheus_client.parser import text_string_to_metric_families
 
 from blockmark_stream.broker.connection import Broker
@@ -78,6 +78,11 @@ class Deployment(contextlib.ExitStack):
         for made in admin.create_topics([NewTopic(name, 3) for name in names]).values():
             made.result()
 
+    def add_partitions(self, count, kinds=("events", "authors", "updates")):
+        admin = AdminClient({"bootstrap.servers": self.kafka.address, "log_level": 0})
+        for made in admin.create_partitions([NewPartitions(self.broker.topic(kind), count) for kind in kinds]).values():
+            made.result()
+
     def start(self, command, env=None):
         service = Service(command, self.folder / f"{uuid.uuid4().hex[:8]}.log", env)
         self.callback(service.kill)
@@ -88,7 +93,7 @@ class Deployment(contextlib.ExitStack):
         return self.start([BLOCKMARK, name, *common, "--group", f"{self.prefix}-{name}", *options], env)
 
     def processor(self, *options, env=None):
-        return self._blockmark("serve", options, env)
+        return self._blockmark("serve", ["--state", self.folder / "state", *options], env)
 
     def worker(self, *options, env=None):
         return self._blockmark("worker", options, env)
@@ -116,16 +121,18 @@ class Deployment(contextlib.ExitStack):
         """The final updates by id, once there are this many. Of several revisions, the highest."""
 
         def enough():
-            updates = sorted((u for u in self.read("updates") if u.get("final")), key=lambda u: u["revision"])
+            updates = sorted(
+                (u for u in self.read("updates") if u.get("final") and "id" in u), key=lambda u: u["revision"]
+            )
             found = {update["id"]: update for update in updates}
             return found if len(found) >= count else None
 
         return wait_until(enough, f"{count} final results", seconds)
 
-    def detect(self, events):
+    def detect(self, events, *options):
         """Every update that `blockmark detect` makes of these events."""
         lines = "".join(json.dumps(event) + "\n" for event in events).encode()
-        command = [BLOCKMARK, "detect", "--keys", self.keys, "--updates", "--format", "jsonl", "-"]
+        command = [BLOCKMARK, "detect", "--keys", self.keys, "--updates", "--format", "jsonl", *options, "-"]
         return list(map(json.loads, subprocess.run(command, input=lines, capture_output=True).stdout.splitlines()))
 
 
@@ -148,7 +155,9 @@ class FaultRun:
         self.deployment, self.events, self.rng = deployment, events, random.Random(seed)
         size = -(-len(events) // parts)
         self._parts = (events[at : at + size] for at in range(0, len(events), size))
-        self._client = deployment.client(**{"enable.idempotence": True, "partitioner": "murmur2_random"})
+        self._client = deployment.client(
+            **{"enable.idempotence": True, "partitioner": "murmur2_random", "topic.metadata.refresh.interval.ms": 500}
+        )
 
     def send_part(self, fault=lambda: None, seconds=1.6):
         """Sends the next part over a few checkpoints' time, with the fault at a random point."""
@@ -161,36 +170,65 @@ class FaultRun:
                 fault()
             time.sleep(seconds / len(part))
 
-    def finish(self):
+    def finish(self, *options):
         for _ in range(len(self.events)):
             self.send_part(seconds=0)
         if self._client.flush(90):
             raise TimeoutError("the broker did not take the events")
-        return compare_with_detect(self.deployment, self.events)
+        return compare_with_detect(self.deployment, self.events, *options)
 
 
-def compare_with_detect(deployment, events):
-    """Counts of what was compared, and of each way in which the topics differ from `detect`."""
-    expected = {update["update_id"]: update for update in deployment.detect(events)}
-    flagged = {}
-    for update in expected.values():
-        if update["verdict"] == "watermarked":
-            flagged.setdefault((update["id"], update["revision"]), update)
+def _settled(updates):
+    """By what tells them apart, without what depends on how quickly a ledger has answered."""
+    found = {}
+    for update in updates:
+        if "id" in update and not (update["receipt"] == "pending" and update["final"]):
+            timing = ["update_id", "update_seq", "follow_up"] if update["receipt"] else []
+            timing += ["account"] * (update["receipt"] == "pending")
+            own = {name: value for name, value in update.items() if name not in timing}
+            found[json.dumps(own)] = own
+    return found
+
+
+def _alerted(records):
+    """The posts and the authors among some updates or alerts that are flagged."""
+    flagged = (record for record in records if record["verdict"] == "watermarked")
+    return {(record.get("id"), record.get("author"), record["revision"]) for record in flagged}
+
+
+def _posts_by_author(updates):
+    counts = {}
+    for update in updates:
+        if "id" not in update:
+            counts[update["author"]] = max(update["posts"], counts.get(update["author"], 0))
+    return counts
+
+
+def compare_with_detect(deployment, events, *options):
+    """Counts of what was compared, and of each way in which the topics differ from `detect` with these options.
+
+    An author's posts may be pooled in another order, so a pool is compared by its count and its alert.
+    """
+    detected = deployment.detect(events, *options)
+    expected, flagged, pools = _settled(detected), _alerted(detected), _posts_by_author(detected)
 
     def complete():
-        seen = {update["update_id"] for update in deployment.read("updates")}
-        return seen >= expected.keys() and len({a["alert_id"] for a in deployment.read("alerts")}) >= len(flagged)
+        updates = deployment.read("updates")
+        has_all = _settled(updates).keys() >= expected.keys() and _posts_by_author(updates) == pools
+        return has_all and _alerted(deployment.read("alerts")) >= flagged
 
     with contextlib.suppress(TimeoutError):
         wait_until(complete, "every update", 120)
     updates, alerts = deployment.read("updates"), {alert.pop("alert_id"): alert for alert in deployment.read("alerts")}
-    distinct = {update["update_id"] for update in updates}
-    counts = {"updates": len(expected), "alerts": len(flagged), "repeated updates": len(updates) - len(distinct)}
+    found, pooled = _settled(updates), _posts_by_author(updates)
+    repeats = len(updates) - len({update["update_id"] for update in updates})
+    counts = {"updates": len(expected), "authors": len(pools), "alerts": len(flagged), "repeated updates": repeats}
     return counts, {
-        "missing updates": len(expected.keys() - distinct),
-        "wrong updates": sum(expected.get(update["update_id"]) != update for update in updates),
-        "missing alerts": sum(update not in alerts.values() for update in flagged.values()),
-        "extra alerts": max(len(alerts) - len(flagged), 0),
+        "missing updates": len(expected.keys() - found.keys()),
+        "wrong updates": len((found.keys() | _settled(alerts.values()).keys()) - expected.keys()),
+        "miscounted pools": sum(pooled.get(author) != pools.get(author) for author in pooled.keys() | pools.keys()),
+        "missing alerts": len(flagged - _alerted(alerts.values())),
+        "extra alerts": len(alerts) - len(flagged & _alerted(alerts.values())),
         "rejections": len(deployment.read("rejected")),
     }
 

@@ -78,6 +78,7 @@ class LocalKafka(contextlib.AbstractContextManager):
             "transaction.state.log.replication.factor": 1,
             "transaction.state.log.min.isr": 1,
             "transaction.state.log.num.partitions": 1,
+            "log.cleaner.backoff.ms": 1000,
             "group.initial.rebalance.delay.ms": 0,
             # A restarted broker can register only once its old session has expired.
             "broker.session.timeout.ms": 4000,

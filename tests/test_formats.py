@@ -19,6 +19,8 @@ from blockmark_stream.records.events import AuthorPost, Event
 from blockmark_stream.records.subjects import Subject
 from blockmark_stream.runners.kafka.changelog import Changelog
 from blockmark_stream.step import States, Step
+from blockmark_stream.step.clock import Clock
+from blockmark_stream.step.formats import heading_of
 from dev.local_kafka import wait_until
 
 VECTORS = Path(__file__).parent / "vectors" / "format-1"
@@ -55,9 +57,9 @@ def test_each_format_1_key_gives_the_pinned_values_and_finds_its_text(keyring, n
 
 @pytest.mark.parametrize(("name", "issued"), [("blind", None), ("listed", [7, 8])])
 def test_format_1_stream_states_go_on_where_they_stopped(keyring, name, issued):
-    changelog = Changelog("post")
-    for offset, (stored_name, state) in enumerate(STORED["states"].items()):
-        changelog.restore(SimpleNamespace(key=stored_name.encode(), value=base64.b64decode(state), offset=offset))
+    changelog = Changelog(States())
+    states = STORED["states"].items()
+    changelog.restore([SimpleNamespace(key=own.encode(), value=base64.b64decode(state)) for own, state in states], 9)
     changelog.states.resume(None)
     events = [
         Event(name, BLOCK_TEXT[400:500], "", seq=1),
@@ -72,7 +74,8 @@ def test_format_1_stream_states_go_on_where_they_stopped(keyring, name, issued):
 
 def test_a_format_1_author_state_goes_on_where_it_stopped(keyring):
     states = States()
-    states.restore(Subject("author", "ann"), base64.b64decode(STORED["author"]))
+    states.authors.restore({b"ann": base64.b64decode(STORED["author"])})
+    states.resume(Clock(heading_of(base64.b64decode(STORED["author"])).time))
     (update,) = Step(Detector(keyring)).apply(states, [AuthorPost("ann", WEAVE_TEXT[100:])]).updates
     assert (update.posts, update.result.payload) == (2, MARKS["marks"][1]["payload"])
 
@@ -109,7 +112,7 @@ def test_a_format_1_changelog_opens_whole_and_its_list_moves(deployment, keyring
     changelog = changelog_of(deployment.broker, group, events)
     deployment.produce([(name, base64.b64decode(state)) for name, state in STORED["states"].items()], changelog)
     first = deployment.processor().wait_for("processing")
-    wait_until(lambda: deployment.raw(changelog)[-1].value is None, "the old list's key to go")
+    wait_until(lambda: any(record.value is None for record in deployment.raw(changelog)), "the old list's key to go")
     assert first.stop() == 0
 
     deployment.processor()

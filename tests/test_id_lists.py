@@ -136,17 +136,21 @@ def test_tokens_that_were_accepted_before_a_revocation_are_still_read(make):
         after.stream().feed(tokens)
 
 
+def cases(detector, state):
+    return [case.result for case in detector.pooler.cases(detector.pooler.decode(state)) if case.posts]
+
+
 def test_a_pool_is_judged_again_under_each_key_that_still_detects():
     old, new, state = weave_key("old"), weave_key("new"), b""
     both = Detector(Keyring([old, new]))
-    for key, payload, count in ((old, 1, 200), (new, 2, 200)):
-        latest, state = both.pool(state, woven(key, payload, count))
-    results = both.pooled(state)
+    for key, payload, count in ((old, 1, 200), (old, 1, 190), (new, 2, 150), (new, 2, 140)):
+        latest, state = both.pool(state, woven(key, payload, count, seed=count))
+    results = cases(both, state)
     assert [(r.verdict, r.key_id, r.payload) for r in results] == [
         ("watermarked", old.id, 1),
         ("watermarked", new.id, 2),
     ]
     assert results[0] == latest
-    assert Detector(Keyring([changed(old, status="revoked"), new])).pooled(state) == results[1:]
-    assert both.pooled(b"") == Detector(Keyring([make_key("block"), weave_key("third")])).pooled(state) == []
-    assert Detector(Keyring([make_key("block")])).pooled(state) == []
+    assert cases(Detector(Keyring([changed(old, status="revoked"), new])), state) == results[1:]
+    assert cases(both, b"") == cases(Detector(Keyring([make_key("block"), weave_key("third")])), state) == []
+    assert cases(Detector(Keyring([make_key("block")])), state) == []

@@ -7,6 +7,7 @@ import pytest
 from blockmark import Detector, Keyring
 from blockmark_stream.records.events import AuthorPost
 from blockmark_stream.step import Limits, States, Step
+from blockmark_stream.step.formats import hash_of
 from dev.deployment import Api
 from dev.local_kafka import wait_until
 from tests.conftest import HUMAN, human_text, json_lines, make_key, pieces, run
@@ -44,15 +45,20 @@ def test_detect_gives_a_result_for_each_author(key, keyring, tmp_path):
     )
 
 
-def test_a_replay_adds_nothing_and_silent_or_surplus_authors_get_a_final_update(key, keyring):
-    step, states = Step(Detector(keyring), Limits(remember_authors=10, max_authors=2)), States()
-    posts = [AuthorPost("ann", woven(key, 41, 14, seed=n), offset=n) for n in range(80)]
-    assert len(step.apply(states, posts).alerts) == 1
-    assert step.apply(states, posts).updates == []
-    crowd = step.apply(states, [AuthorPost(name, "hello") for name in "bc"])
-    assert [(update.subject.name, update.posts) for update in crowd.updates if update.result.final] == [("ann", 80)]
-    assert crowd.evicted == {"author": 1}
-    assert [update.result.verdict for update in step.apply(states, [], silence=10).updates] == ["too_short"] * 2
+def test_a_replay_adds_nothing_and_silent_authors_get_a_final_update(key, keyring):
+    step, states = Step(Detector(keyring), Limits(remember_authors=10)), States()
+
+    def posts():
+        return [AuthorPost("ann", woven(key, 41, 14, seed=n), str(n), offset=n) for n in range(80)]
+
+    assert len(step.apply(states, posts()).alerts) == 1
+    assert step.apply(states, posts()).updates == []
+    states.authors.save()
+    step.apply(states, [AuthorPost(name, "hello") for name in "bc"], silence=5)
+    assert [(u.subject.name, u.posts, u.result.final) for u in step.apply(states, [], 5).updates] == [("ann", 80, True)]
+    assert [update.result.verdict for update in step.apply(states, [], silence=5).updates] == ["too_short"] * 2
+    states.authors.save()
+    assert states.authors.author_of(hash_of("79")) is None
 
 
 @pytest.mark.parametrize("make", [pooling_key, make_key], ids=["a weave key is left", "a block key is left"])
@@ -84,7 +90,7 @@ def assert_pooled_and_erasable(api):
     assert api.call("GET", "/v1/authors/ann")[0] == 404
     api.post({"author": "ann", "text": "a fresh start"})
     wait_until(lambda: api.call("GET", "/v1/authors/ann")[1].get("posts") == 1, "a new pool")
-    assert api.stream("ann")
+    assert (api.stream("ann")["verdict"], api.stream("m1")) == ("not_detected", None)
 
 
 def test_over_http_the_pool_survives_kill_9(serve, key):

@@ -1,3 +1,4 @@
+import functools
 import json
 import random
 
@@ -10,8 +11,9 @@ from blockmark_stream.records.events import Event, Rejection
 from blockmark_stream.records.fields import Fields
 from blockmark_stream.records.subjects import Subject
 from blockmark_stream.records.updates import Update, from_json
-from blockmark_stream.step import Limits, States, Step
+from blockmark_stream.step import Limits, Output, States, Step
 from blockmark_stream.step.ordering import WINDOW_PIECES
+from blockmark_stream.step.shelf import SqliteShelf
 from tests.conftest import SMOL, human_text, make_key, marked_text, marked_tokens, pieces
 
 
@@ -20,6 +22,7 @@ class Run:
 
     def __init__(self, detector, limits=None, fields=None):
         self.detector, self.limits, self.fields = detector, limits or Limits(), fields or Fields()
+        self.shelf = SqliteShelf.temporary()
         self.stored, self.clock, self.updates, self.alerts, self.codes = {}, None, [], [], []
 
     def feed(self, records, **values):
@@ -34,15 +37,16 @@ class Run:
         return self._call(lambda step, states: step.apply(states, [], seconds))
 
     def end(self):
-        return self._call(Step.finish)
+        return self._call(lambda step, states: functools.reduce(Output.followed_by, step.finish(states)))
 
     def _call(self, work):
-        states = States()
+        states = States(self.shelf)
         for subject, data in self.stored.items():
             states.restore(subject, data)
         states.resume(self.clock)
         output = work(Step(self.detector, self.limits, self.fields.passed), states)
         self.clock = states.clock
+        states.authors.save()
         self.stored = {subject: data for subject, data in (self.stored | states.take_changes()).items() if data}
         # As JSON, which is all that users see.
         self.updates += [json.loads(update.to_json()) for update in output.updates if isinstance(update, Update)]
@@ -117,7 +121,7 @@ def test_streams_that_wait_for_a_missing_piece_have_bounded_memory_and_evictions
     output = Step(detector, Limits(max_held_bytes=70_000)).apply(states, events)
     assert (output.evicted, list(states.open)) == ({"stream": 7}, ["7", "8", "9"])
     assert [(update.result.tokens, update.missing_pieces) for update in output.finals()] == [(1001, 1)] * 7
-    Step(detector).finish(states)
+    list(Step(detector).finish(states))
     assert states.open.size == 0
 
 

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 from blockmark import ConfigError, Detector, Key, Keyring, Session
 from blockmark.schemes import Vllm
-from blockmark.schemes.base import NO_TOKEN
 from blockmark.schemes.vllm.pattern import VllmPattern
 from blockmark.schemes.weave.contexts import BLOCK, REACH
 from blockmark.text.tokenizer import load_tokenizer
@@ -53,16 +52,14 @@ def test_a_stream_is_flagged_before_its_end_and_ends_as_the_whole_text(share):
     assert Detector(Keyring([vllm_key(1, dual_alpha=share)])).detect(text).verdict == "not_detected"
 
 
-@given(
-    seed=st.integers(0, 1000), words=st.integers(1, 12), width=st.sampled_from([1, 4, 5]), gap=st.sampled_from([9, 999])
-)
-def test_no_keyed_number_is_used_twice_within_reach(seed, words, width, gap):
+@given(seed=st.integers(0, 1000), words=st.integers(1, 12), width=st.sampled_from([1, 4, 5]))
+def test_no_keyed_number_is_used_twice_within_reach(seed, words, width):
     rng = np.random.default_rng(seed)
-    tokens = np.where(rng.random(1500) < 1 / gap, NO_TOKEN, rng.choice(rng.choice(60_000, words), 1500)).astype("u4")
+    tokens = rng.choice(rng.choice(60_000, words), 1500).astype("u4")
     last_used = {}
     for place in pattern_of(width).keyed(tokens, np.array([0, 1500]))[0].places.tolist():
         step = tuple(tokens[place - width : place + 1].tolist())
-        assert len(step) == width + 1 and NO_TOKEN not in step
+        assert len(step) == width + 1
         assert place - last_used.get(step, -1000) > REACH * BLOCK
         last_used[step] = place
 

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import random
+import statistics
 
 import msgspec
 import numpy as np
@@ -12,8 +13,9 @@ from hypothesis import strategies as st
 
 from blockmark import ConfigError, Detector, Key, Keyring, Weave
 from blockmark.prf import Permutation
-from blockmark.progress import Pool
 from blockmark.schemes.base import NO_TOKEN
+from blockmark.schemes.pooling import priors
+from blockmark.schemes.pooling.records import Pool
 from blockmark.schemes.weave import Weave1, bets_1, contexts, runs
 from blockmark.schemes.weave.bets import fitted_bets
 from blockmark.schemes.weave.code import Code
@@ -185,12 +187,12 @@ def test_decoding_never_overstates_the_evidence_and_finds_a_clear_leader(make, s
         assert evidence >= (0.98 * each.mean() if code.checks == 1 else each.max() / len(each) / 1.000001)
 
 
-@given(seed=st.integers(0, 1000), words=st.integers(1, 400), post_length=st.sampled_from([3, 40, 10_000]))
-def test_no_keyed_number_is_used_twice_in_a_run_and_contexts_are_the_markers(key, seed, words, post_length):
+@given(seed=st.integers(0, 1000), words=st.integers(1, 400))
+def test_no_keyed_number_is_used_twice_in_a_run_and_contexts_are_the_markers(key, seed, words):
     rng, marker = np.random.default_rng(seed), marker_of(key)
     # GPT-2's first tokens have white space, capitals, Markdown's markers and parts of characters among them.
     offered = rng.choice(300, words // 13 + 1)
-    tokens = np.where(rng.random(1500) < 1 / post_length, NO_TOKEN, rng.choice(offered, 1500)).astype(np.uint32)
+    tokens = rng.choice(offered, 1500).astype(np.uint32)
     lexicon = key.scheme.pattern(key.secret, load_tokenizer(GPT2)).lexicon
     inputs, places, *_ = contexts.scored_tokens(tokens, np.array([0, 1500]), lexicon, 0, 0)
     last_used, text = {}, tokens.tolist()
@@ -198,8 +200,7 @@ def test_no_keyed_number_is_used_twice_in_a_run_and_contexts_are_the_markers(key
         assert place - last_used.get((context, rest), -1000) > contexts.REACH * contexts.BLOCK
         last_used[context, rest] = place
         if place % 7 == 0:
-            start = np.flatnonzero(tokens[:place] == NO_TOKEN).max(initial=-1) + 1
-            turn = np.frombuffer(turn_after(marker, bytes(TURN.itemsize), text[start:place]), TURN)[0]
+            turn = np.frombuffer(turn_after(marker, bytes(TURN.itemsize), text[:place]), TURN)[0]
             assert (turn["context"], turn["repeats"]) == (context, rest >> 40)
 
 
@@ -317,7 +318,8 @@ def pooled(detector, posts):
     for post in posts:
         result, state = detector.pool(state, post)
         results.append(result)
-        assert len(state) < 7500
+        # Format 1 has 64 numbers for each of a run's tokens, where format 2 has a row's place in its table.
+        assert len(state) < (7500 if detector.keys[0].format == 2 else 37_000)
     return results
 
 
@@ -334,7 +336,8 @@ def test_short_posts_add_up_even_after_a_long_history_in_bounded_state(pooling):
     assert (pooled(detector, posts)[-1].payload, pooled(detector, posts)[-1].tokens) == (41, 8 * 14)
     results = pooled(detector, [*(human_text(number, 100) for number in range(1500)), *posts, human_text(0)])
     assert (results[1499].verdict, results[-1].verdict, results[-1].payload) == ("pending", "watermarked", 41)
-    assert all(later.p_value <= earlier.p_value for earlier, later in itertools.pairwise(results))
+    flagged = itertools.dropwhile(lambda result: result.verdict == "pending", results)
+    assert all(later.p_value <= earlier.p_value for earlier, later in itertools.pairwise(flagged))
 
 
 def test_a_change_of_list_costs_a_pool_only_part_of_the_lists_half(pooling):
@@ -350,9 +353,7 @@ def test_a_change_of_list_costs_a_pool_only_part_of_the_lists_half(pooling):
     assert (changed.payload, changed.p_value / steady.p_value) == (41, pytest.approx(4 / (1 - 0.5**0.5), 1e-2))
     changed, _, blind = after_a_change(99)
     assert (changed.payload, changed.p_value / blind.p_value) == (None, pytest.approx(2, 1e-2))
-    pool = Pool()
-    assert 0.99 < sum(pool.share_under(str(number).encode()) for number in range(10_000)) <= 1
-    assert 0.99 < sum(pool.share_of_list(key.id, str(number)) for number in range(10_000)) <= 1
+    assert 0.99 < sum(map(priors.list_share, range(10_000))) <= 1
 
 
 def test_reposts_and_signatures_count_once(pooling):
@@ -366,7 +367,12 @@ def test_pooled_ids_are_not_mixed_into_a_third_and_pooling_needs_weave(pooling):
     key, _, detector = pooling
     posts = [woven(key, seed % 2, 20, seed=seed) for seed in range(30)]
     results = pooled(detector, posts)
-    assert (results[-1].verdict, results[-1].payload) == ("watermarked", None)
+    pool = Pool()
+    for post in detector.pooler.posts(list(map(detector.check, posts))):
+        detector.pooler.add(pool, post)
+    ((result, numbers),) = detector.pooler.cases(pool)
+    assert (result, result.verdict) == (results[-1], "watermarked")
+    assert result.payload is None or statistics.mode(number % 2 for number in numbers) == result.payload
     assert {result.payload for result in results} <= {None, 0, 1}
     with pytest.raises(ConfigError, match="weave"):
         Detector(Keyring([make_key("block")])).pool(b"", "post")

@@ -53,7 +53,7 @@ def texts_of(data, kind):
     lexicon = lexicons.of_stakes(tokenizer, np.zeros((tokenizer.size + 1, 2)), (0, 1, 2), known=3, early=6)
     for recording in recordings(data, kind):
         text, tokens, races = chances_of_pieces(recording, tokenizer)
-        _, places, events, _, _ = scored_tokens(tokens, np.array([0, len(tokens)]), lexicon, 0, 0)
+        _, places, events, _ = scored_tokens(tokens, np.array([0, len(tokens)]), lexicon, 0, 0)
         pieces = plain_vocabulary(tokenizer).pieces[tokens]
         chances = np.array([races[place][pieces[place]] for place in places])
         yield Text(kind, tokens, places, events.astype(int), chances, races, text)

@@ -23,7 +23,7 @@ class Check:
         """A list with no payload in the key's range leaves it blind."""
         asked = question if self.uses_list else question._replace(issued=None)
         self.scorer = key.scheme.scorer(key.secret, tokenizer, asked)
-        self.pooler = self.scorer if isinstance(self.scorer, PoolingScorer) else None
+        self.pools = isinstance(self.scorer, PoolingScorer)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Scores whole texts, streams and pools under every key of a keyring."""
 
 import copy
-import hashlib
+import functools
 import logging
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,7 +19,7 @@ from blockmark.issued import IdList, Issued, Payloads
 from blockmark.judge import Judge
 from blockmark.keys import Key, Keyring
 from blockmark.marking.extra import generate_extra
-from blockmark.progress import Pool, Progress, Tape, Track
+from blockmark.progress import Progress, Tape, Track
 from blockmark.result import Result
 from blockmark.schemes.base import NO_TOKEN, Question, Reading
 from blockmark.schemes.paper_rule import PaperRule
@@ -32,6 +32,7 @@ from blockmark.whole import WholeTexts
 if TYPE_CHECKING:
     from blockmark.ledger import Ledger
     from blockmark.ledger.tracing import Tracer
+    from blockmark.pooling import Pooler
     from blockmark.second_look import SecondLook
 
 __all__ = ["DEFAULT_ALPHA", "MIN_ALPHA", "Content", "Detector", "Rule", "Stream"]
@@ -103,10 +104,7 @@ class Detector:
         """The lists that new streams open with, by digest."""
         self._kept_checks: set[Check] = set()
         """Checks under long lists last only while a detector holds them, and must not be rebuilt for each piece."""
-        # A pool has one pass for each key, and its evidence already includes that key's share of alpha.
-        self._pooling = {one.name: Pass(one.check, one.reader, share=1.0) for one in first_passes if one.check.pooler}
-        self._pool_settings = _digest_of(self._pooling)
-        self.pools = bool(self._pooling)
+        self.pools = any(one.check.pools for one in first_passes)
         """Whether `pool` can be used."""
         self._vocabulary = max(reader.tokenizer.size for reader in self._readers.values())
         self.shortest = min(one.check.scorer.shortest for one in first_passes)
@@ -201,8 +199,11 @@ class Detector:
 
         The state starts empty, and stays small. Alpha holds for the author.
         """
-        result, state = self.add_to_pool(state, post)
-        return self.trace_pool(result), state
+        if not self.pools:
+            raise ConfigError("pooling needs a weave key; run `blockmark keygen --scheme weave`")
+        pool = self.pooler.decode(state)
+        self.pooler.add(pool, *self.pooler.posts([self.check(post)]))
+        return self.trace_pool(self.pooler.cases(pool)[0].result), msgspec.msgpack.encode(pool)
 
     def trace_pool(self, result: Result, seconds: float = TRACE_SECONDS) -> Result:
         """Gives a pool's result the account of its id. It has no one text, and so no receipt."""
@@ -210,39 +211,12 @@ class Detector:
             return result
         return msgspec.structs.replace(self.trace(result, None, seconds), receipt=None)
 
-    def add_to_pool(self, state: bytes, post: Content) -> tuple[Result, bytes]:
-        """Does what `pool` does, but leaves the ledger to the caller."""
-        if not self.pools:
-            raise ConfigError("pooling needs a weave key; run `blockmark keygen --scheme weave`")
-        content, readings = self.check(post), []
-        pool = msgspec.msgpack.decode(state, type=Pool) if state else Pool()
-        if pool.settings != self._pool_settings:
-            pool.keep_only(self._pooling)
-        share = pool.share_under(self._pool_settings) / len(self._pooling)
-        for key_id, one in self._pooling.items():
-            check = one.check
-            assert check.pooler
-            tokens = one.reader.read_whole([content])[0] if isinstance(content, str) else content
-            list_share = 0.0 if check.issued is None else pool.share_of_list(key_id, check.issued.digest)
-            reading, pool.states[key_id] = check.pooler.pool(pool.states.get(key_id, b""), tokens, list_share)
-            pool.evidence[key_id] = max(pool.evidence.get(key_id, 0.0), share * reading.evidence)
-            readings.append(msgspec.structs.replace(reading, evidence=pool.evidence[key_id]))
-        return self._judge_pool([*self._pooling.values()], readings), msgspec.msgpack.encode(pool)
+    @functools.cached_property
+    def pooler(self) -> Pooler:
+        """It does what `pool` does in steps, for callers that pool in batches and ask the ledger themselves."""
+        from blockmark.pooling import Pooler  # it imports Numba, which takes half a second
 
-    def pooled(self, state: bytes) -> list[Result]:
-        """Returns a result for each detecting key that has read this author's posts, from the strongest down."""
-        pool = msgspec.msgpack.decode(state, type=Pool) if state else Pool()
-        readings = [
-            (one, msgspec.structs.replace(one.check.pooler.pooled(pool.states[key_id]), evidence=pool.evidence[key_id]))
-            for key_id, one in self._pooling.items()
-            if one.check.pooler and key_id in pool.states
-        ]
-        readings.sort(key=lambda pair: -pair[1].evidence)
-        return [self._judge_pool([one], [reading]) for one, reading in readings]
-
-    def _judge_pool(self, passes: list[Pass], readings: list[Reading]) -> Result:
-        """A pool's spans would point into no text."""
-        return msgspec.structs.replace(self._judge.result(passes, readings, parts=1, final=False), spans=())
+        return Pooler(self._judge, self.alpha, [one for one in self._first_passes if one.check.pools])
 
     def check(self, content: Content) -> str | Tokens:
         """Raises InputError unless this is a text, or token ids that one of the keys' tokenizers has."""
@@ -353,12 +327,6 @@ def _issued_under(keyring: Keyring, payloads: Payloads | None, ledger: Ledger | 
 
 def _list_digest(check: Check) -> str:
     return "" if check.issued is None else check.issued.digest
-
-
-def _digest_of(pooling: dict[str, Pass]) -> bytes:
-    """Sums up what a pool's whole evidence depends on: the keys, and which of them split their prior with a list."""
-    with_lists = sorted(key_id for key_id, one in pooling.items() if one.check.uses_list)
-    return hashlib.sha256((repr(sorted(pooling)) + "".join(with_lists)).encode()).digest()[:8]
 
 
 def _no_weaker_than(earlier: Reading, reading: Reading) -> Reading:

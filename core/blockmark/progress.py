@@ -1,6 +1,6 @@
-"""The durable state of a text that is still arriving, and of an author's pool. Neither grows with the text."""
+"""The durable state of a text that is still arriving. It does not grow with the text."""
 
-from collections.abc import Container, Sized
+from collections.abc import Sized
 from typing import Literal
 
 import msgspec
@@ -12,8 +12,6 @@ from blockmark.text.reader import Cursor, Places
 from blockmark.text.tokenizer import TOKEN_BYTES, Tokens
 
 _PLACE_BYTES = 8
-# The share that goes to the keys, or to the issued list, that an author's pool started with.
-FIRST_SHARE = 0.8
 
 
 class Tape(msgspec.Struct, array_like=True):
@@ -72,42 +70,3 @@ class Progress(msgspec.Struct, array_like=True):
         if self.is_text not in (None, isinstance(piece, str)):
             raise InputError("mixed_content", "a stream holds text or tokens, never both")
         self.is_text = isinstance(piece, str)
-
-
-class Pool(msgspec.Struct, array_like=True):
-    """An author's evidence. It outlives keyrings and issued lists, so each one that it meets has a share of alpha."""
-
-    settings: bytes = b""
-    """A digest of the latest keys, and of which of them had a list."""
-    changes: int = 0
-    """How often those have changed."""
-    states: dict[str, bytes] = {}
-    evidence: dict[str, float] = {}
-    """By key id: the highest so far, times the share that it had then."""
-    lists: dict[str, tuple[str, int]] = {}
-    """By key id: the digest of its latest issued list, and how often that has changed."""
-
-    def share_under(self, settings: bytes) -> float:
-        """Notes the present settings, and returns their share of alpha."""
-        self.changes += self.settings not in (b"", settings)
-        self.settings = settings
-        return _share_after(self.changes)
-
-    def share_of_list(self, key_id: str, digest: str) -> float:
-        """Notes a key's present list, and returns its share of the lists' half of the prior."""
-        latest, changes = self.lists.get(key_id, (digest, 0))
-        changes += latest != digest
-        self.lists[key_id] = (digest, changes)
-        return _share_after(changes)
-
-    def keep_only(self, key_ids: Container[str]) -> None:
-        self.states = {key_id: state for key_id, state in self.states.items() if key_id in key_ids}
-        self.evidence = {key_id: evidence for key_id, evidence in self.evidence.items() if key_id in key_ids}
-        self.lists = {key_id: latest for key_id, latest in self.lists.items() if key_id in key_ids}
-
-
-def _share_after(changes: int) -> float:
-    """Returns the share of what follows this many changes. Over all numbers of changes, the shares sum to 1."""
-    if not changes:
-        return FIRST_SHARE
-    return (1 - FIRST_SHARE) * float(changes**-0.5 - (changes + 1) ** -0.5)

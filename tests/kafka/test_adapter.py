@@ -12,7 +12,7 @@ from blockmark_stream.runners.kafka import faust_adapter
 from blockmark_stream.runners.kafka.faust_adapter import PRIVATE_NAMES, check_private_names
 
 LISTED = [(owner, name) for owner, names in PRIVATE_NAMES.items() for name in names]
-OUR_OWN = {"_changelogs", "_sources"}
+OUR_OWN = {"_sources"}
 # Python and mode add these to every class.
 ADDED = {"_abc_impl", "_tasks"}
 

@@ -23,6 +23,10 @@ def changelog(deployment):
     return changelog_of(deployment.broker, f"{deployment.prefix}-serve", deployment.broker.topic("events"))
 
 
+def latest_states(deployment):
+    return {record.key: record.value for record in deployment.raw(changelog(deployment))}
+
+
 def test_send_serve_and_tail_agree_with_detect(deployment, key):
     events = [
         *pieces("text", marked_text(key, 7), 37),
@@ -147,7 +151,7 @@ def test_deletion_erases_the_stored_state(deployment):
         lambda: any(b"confidential" in record.value for record in deployment.raw(changelog(deployment))), "state"
     )
     deployment.produce([("a", None)])
-    wait_until(lambda: b"confidential" not in deployment.raw(changelog(deployment))[-1].value, "erasure")
+    wait_until(lambda: b"confidential" not in latest_states(deployment)[b"a"], "erasure")
     assert deployment.read("updates") == [{"id": "a", "deleted": True}]
 
 
@@ -237,6 +241,6 @@ def test_a_tombstone_erases_the_id_that_its_key_spells_or_is_rejected(deployment
     assert [int(rejection["origin"].rpartition(":")[2]) for rejection in rejections] == rejected
     # Our own deletions are never taken for JSON.
     assert api.call("DELETE", "/v1/streams/%22quotes%22")[0] == 204
-    expected = [*filter(None, TOMBSTONES.values()), '"quotes"', '"quotes"']
+    expected = [*filter(None, TOMBSTONES.values()), '"quotes"']
     wait_until(lambda: len(deployment.read("updates")) >= len(expected), "the erasures")
     assert [update["id"] for update in deployment.read("updates")] == expected

@@ -11,7 +11,7 @@ SLOW_PROCESSOR = """
 import time
 from blockmark_stream.cli import main
 from blockmark_stream.records.updates import Update
-from blockmark_stream.runners.kafka import changelog, processor, watchdog
+from blockmark_stream.runners.kafka import changelog, processor, side_reader, watchdog
 from blockmark_stream.step import Step
 
 def slowed(function, seconds):
@@ -25,6 +25,7 @@ main()
 
 def start(deployment, slowing):
     options = [*deployment.options, "--keys", deployment.keys, "--group", f"{deployment.prefix}-serve"]
+    options += ["--state", deployment.folder / "state"]
     return deployment.start([sys.executable, "-c", SLOW_PROCESSOR.format(slowing), "serve", *options])
 
 
@@ -57,7 +58,9 @@ def test_a_long_changelog(deployment):
     wait_until(lambda: len(deployment.raw(changelog)) >= 8000, "the checkpoint")
     assert first.stop() == 0
     processor = start(
-        deployment, "changelog.Changelog.restore = slowed(changelog.Changelog.restore, lambda *_: 0.0007)"
+        deployment,
+        "changelog.Changelog.restore = slowed(changelog.Changelog.restore, lambda _, some, __: len(some) * 0.0007)\n"
+        "side_reader._RECORDS_AT_ONCE = 100",
     )
     deployment.produce([("7999", {"id": 7999, "seq": 1, "text": " y", "final": True})])
     assert (deployment.finals(1)["7999"]["tokens"], "restarting" in processor.log) == (2, False)

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple, Protocol, Self, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, Self, runtime_checkable
 
 import msgspec
 import numpy as np
@@ -141,14 +141,7 @@ class AdvisedScorer(Protocol):
 class PoolingScorer(Protocol):
     """A scorer whose evidence adds up over separate posts."""
 
-    def pool(self, state: bytes, post: Tokens, list_share: float) -> tuple[Reading, bytes]:
-        """Returns the reading over this post and the earlier ones, and the new state, which starts empty.
-
-        A pool may meet many issued lists, so the present one gets only `list_share` of the lists' half of the prior.
-        """
-
-    def pooled(self, state: bytes) -> Reading:
-        """Returns the reading that `pool` returned with this state."""
+    def read_id(self, keyed: Any, list_share: float) -> Reading: ...
 
 
 @runtime_checkable

@@ -12,6 +12,7 @@ from typing import IO, Any
 
 from blockmark import BlockmarkError, ConfigError
 from blockmark_stream.alerts import schema
+from blockmark_stream.step.shelf import SqliteShelf
 
 _PAGE_BYTES = 1 << 14
 _SETTINGS = (
@@ -78,7 +79,7 @@ class Database:
                 path.touch(mode=0o600)
             self._reserve = _Reserve(path.parent if path else Path(tempfile.gettempdir()))
             self._connection = sqlite3.connect(path or "", timeout=1, isolation_level=None, check_same_thread=False)
-            self.execute = self._connection.execute
+            self.execute, self.shelf = self._connection.execute, SqliteShelf(self._connection)
             # The reserve must be enough to copy the whole log into the file, and a short log is copied without a stall.
             for setting in (*_SETTINGS, f"wal_autocheckpoint={self._reserve.size // 3 // _PAGE_BYTES}"):
                 self.execute(f"PRAGMA {setting}")

@@ -57,6 +57,8 @@ class Sweeper:
                 oldest = f"SELECT n FROM {table} ORDER BY n LIMIT ?"
                 query = f"DELETE FROM {table} WHERE n IN ({oldest}) AND time < ?"
                 dropped += self._execute(query, (self._rows, cutoff)).rowcount
+            query = "DELETE FROM erased WHERE rowid IN (SELECT rowid FROM erased WHERE time < ? LIMIT ?)"
+            dropped += self._execute(query, (cutoff, self._rows)).rowcount
             query = "DELETE FROM pieces WHERE n IN (SELECT n FROM pieces WHERE ended < ? LIMIT ?)"
             dropped += self._execute(query, (cutoff, self._rows)).rowcount
         return dropped > 0
@@ -99,6 +101,9 @@ class Sweeper:
             "SELECT sum(length(CAST(text AS BLOB)) + ?) FROM pieces WHERE ended IS NULL", _PIECE_OVERHEAD
         )
         return texts + self._database.number("SELECT sum(length(state)) FROM states WHERE kind = 'post'")
+
+    def pool_bytes(self) -> int:
+        return self._database.number("SELECT bytes FROM shelf_size")
 
     def has_alerts(self) -> bool:
         return bool(self._database.number("SELECT 1 FROM alerts LIMIT 1"))

@@ -1,6 +1,5 @@
 """The one way in which results are stored, looked up and erased, with or without a broker."""
 
-import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
@@ -8,7 +7,7 @@ import msgspec
 
 from blockmark_stream.alerts.database import Database
 from blockmark_stream.records.subjects import Subject
-from blockmark_stream.records.updates import Alert, Erasure, Published
+from blockmark_stream.records.updates import Alert, Erasure, Published, Update
 from blockmark_stream.step.output import TextChange
 
 # A flagged text is kept and shown up to this many characters.
@@ -40,33 +39,48 @@ class Store:
 
     def __init__(self, database: Database) -> None:
         self._database, self._execute = database, database.execute
+        self._latest_erasure = 0.0
 
     def add(self, entries: Iterable[Entry]) -> bool:
         """Stores results in order. An erasure takes the place of all that its subject had. Returns whether one did."""
         updates: list[Entry] = []
         erased = False
         for entry in entries:
-            if type(entry.record) is Erasure or type(entry.record) is Alert:
+            record = entry.record
+            if isinstance(record, Erasure):
                 self._add_updates(updates)
-                updates.clear()
-                if type(entry.record) is Alert:
-                    self._add_alert(entry, entry.record)
+                updates, erased = [], True
+                if not self._erase(record, entry.time):
                     continue
-                self.erase(entry.record.subject)
-                erased = True
+            elif self._latest_erasure and self._is_erased(record if isinstance(record, Update) else record.update):
+                continue
+            elif isinstance(record, Alert):
+                self._add_updates(updates)
+                updates = []
+                self._add_alert(entry, record)
+                continue
             updates.append(entry)
         self._add_updates(updates)
         return erased
 
+    def _is_erased(self, update: Update) -> bool:
+        """Tells whether it comes late, or again, from an event that is older than a deletion."""
+        query = "SELECT 1 FROM erased WHERE kind = ? AND name = ? AND stamp > ?"
+        subjects = (update.subject.kind, update.subject.name), ("author", update.author)
+        return 0 < update.stamp < self._latest_erasure and any(
+            self._database.number(query, *subject, update.stamp) for subject in subjects
+        )
+
     def _add_updates(self, entries: Sequence[Entry]) -> None:
         # Many rows a statement, because each statement also updates the counter behind AUTOINCREMENT.
         for first in range(0, len(entries), _ROWS_PER_INSERT):
-            some = entries[first : first + _ROWS_PER_INSERT]
-            query = "INSERT INTO updates (kind, name, time, body, source) VALUES " + ",".join(
-                ["(?,?,?,?,?)"] * len(some)
-            )
-            rows = [(e.record.subject.kind, e.record.subject.name, e.time, e.body, e.source) for e in some]
-            self._execute(query, list(itertools.chain.from_iterable(rows)))
+            values: list[object] = []
+            for entry in (some := entries[first : first + _ROWS_PER_INSERT]):
+                record = entry.record
+                values += record.subject.kind, record.subject.name, entry.time, entry.body, entry.source
+                values += (record.author, record.stamp) if type(record) is Update else (None, 0)
+            rows = ",".join(["(?,?,?,?,?,?,?)"] * len(some))
+            self._execute(f"INSERT INTO updates (kind, name, time, body, source, author, stamp) VALUES {rows}", values)
 
     def _add_alert(self, entry: Entry, alert: Alert) -> None:
         """Alerts travel apart from updates, so one may come after the erasure that has removed its update."""
@@ -79,14 +93,36 @@ class Store:
             return
         # It comes again once its receipt is settled, and a replay must not undo that.
         repeat = "NOTHING" if alert.update.result.receipt == "pending" else "UPDATE SET body = excluded.body"
-        query = f"INSERT INTO alerts (kind, name, time, body, alert_id) VALUES (?, ?, ?, ?, ?) ON CONFLICT DO {repeat}"
-        self._execute(query, (*place, entry.body, alert.alert_id))
+        columns = "kind, name, time, body, alert_id, author, stamp"
+        query = f"INSERT INTO alerts ({columns}) VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO {repeat}"
+        self._execute(query, (*place, entry.body, alert.alert_id, alert.update.author, alert.update.stamp))
 
-    def erase(self, subject: Subject) -> None:
+    def _erase(self, erasure: Erasure, time: float) -> bool:
+        """Returns whether that is news. An author's erasure is sent by each processor that has heard of it."""
+        kind, name, stamp = erasure.subject.kind, erasure.subject.name, erasure.stamp
+        known = self._database.number(
+            "SELECT 1 FROM erased WHERE kind = ? AND name = ? AND stamp >= ?", kind, name, stamp
+        )
+        if stamp and not known:
+            self._execute("INSERT OR REPLACE INTO erased VALUES (?, ?, ?, ?)", (kind, name, stamp, time))
+            self._latest_erasure = max(self._latest_erasure, stamp)
+        if kind == "post":
+            self._erase_post(name, stamp, time)
+            return True
+        posts = set[tuple[str]]()
         for table in ("updates", "alerts"):
-            self._execute(f"DELETE FROM {table} WHERE kind = ? AND name = ?", (subject.kind, subject.name))
-        if subject.kind == "post":
-            self._execute("DELETE FROM pieces WHERE name = ?", (subject.name,))
+            posts.update(self._execute(f"SELECT name FROM {table} WHERE author = ? AND stamp <= ?", (name, stamp)))
+            self._execute(f"DELETE FROM {table} WHERE kind = ? AND name = ? AND stamp <= ?", (kind, name, stamp))
+        for (post,) in posts:
+            self._erase_post(post, stamp, time)
+        return not known
+
+    def _erase_post(self, name: str, stamp: float, time: float) -> None:
+        self._execute("DELETE FROM updates WHERE kind = 'post' AND name = ?", (name,))
+        self._execute("DELETE FROM pieces WHERE name = ?", (name,))
+        # Alerts travel apart from erasures, so that of a later post under this name may be here already.
+        query = "DELETE FROM alerts WHERE kind = 'post' AND name = ? AND (stamp <= ? OR time <= ?)"
+        self._execute(query, (name, stamp, time))
 
     def change_texts(self, changes: Mapping[str, TextChange], now: float) -> None:
         for name, change in changes.items():

@@ -2,20 +2,25 @@
 
 import codecs
 import contextlib
-from collections.abc import Iterable, Iterator
+import itertools
+import struct
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
 
 from blockmark import InputError
-from blockmark_stream.records.events import AuthorPost, Event, Rejection
+from blockmark_stream.records.events import AuthorPost, Content, Deletion, Event, Rejection
 from blockmark_stream.records.fields import Fields
 from blockmark_stream.records.json_values import decode_record, lookup, read_name
+from blockmark_stream.records.subjects import Subject
+from blockmark_stream.records.updates import Alert, Erasure, Published, Update, encode, from_json
 
 # An event's place in the log is its record's offset, then its own place in the record.
 INDEX_BITS = 23
 # On a watermarked update: [topic, partition, first place, last place] of the events that it came from.
-SOURCE_HEADER = "blockmark-source"
+_SOURCE_HEADER = "blockmark-source"
+_AUTHOR_HEADER, _STAMP_HEADER, _STAMP = "blockmark-author", "blockmark-stamp", struct.Struct(">d")
 # A processor's cost is mostly per record, and a record of this size still takes it only milliseconds.
 PACKED_BYTES = 1 << 16
 
@@ -29,7 +34,6 @@ _FORMATS = {
     b"<": "XML",
 }
 _SCHEMA_HEADER = 5
-_decode_post = msgspec.json.Decoder(AuthorPost).decode
 
 
 def origin_of(record: Any) -> str:
@@ -67,20 +71,87 @@ def read_events(record: Any, fields: Fields, now: float) -> list[Event | Rejecti
     for index, item in enumerate(items):
         if type(item) is Event:
             item.time, item.offset = stamp, (record.offset << INDEX_BITS) + index
-            if (item.seq is not None or item.deleted) and not _is_keyed_by(record.key, item.name, fields):
+            if (item.seq is not None or item.deleted) and item.name and not _is_keyed_by(record.key, item.name, fields):
                 message = "a record with pieces or a deletion must have their stream's id as its key"
                 items[index] = Rejection("wrong_key", message, item.origin, item.name)
     return items
 
 
-def read_posts(record: Any, now: float) -> list[AuthorPost]:
-    """Only processors write the authors topic. Anything else on it is passed over."""
-    try:
-        post = _decode_post(record.value)
-    except ValueError, TypeError:
-        return []
-    post.time, post.offset = min(record.timestamp / 1000, now), record.offset << INDEX_BITS
-    return [post]
+class PoolRecord(msgspec.Struct, array_like=True):
+    """A record of the authors topic. Each group has pools of its own."""
+
+    group: str
+    source: str
+    """The partition that its posts' events came from."""
+    posts: Sequence[AuthorPost | Deletion]
+
+
+class Moved(msgspec.Struct, array_like=True):
+    """A record of pieces that are passed on to another partition."""
+
+    events: Sequence[Event]
+
+
+class _Format1Post(msgspec.Struct):
+    author: str
+    content: Content | None
+
+
+_decode_pool_record = msgspec.msgpack.Decoder(PoolRecord).decode
+_encode_internal = msgspec.msgpack.Encoder().encode
+
+
+def pack_internal[T](items: Sequence[T], wrap: Callable[[Sequence[T]], PoolRecord | Moved]) -> Iterator[bytes]:
+    """Yields the values of as few records as keep each one small."""
+    value = _encode_internal(wrap(items)) if items else b""
+    if len(value) > PACKED_BYTES and len(items) > 1:
+        for part in itertools.batched(items, max(len(items) * PACKED_BYTES // len(value) * 3 // 4, 1), strict=False):
+            yield from pack_internal(part, wrap)
+    elif value:
+        yield value
+
+
+def read_posts(record: Any, group: str) -> PoolRecord:
+    """Only processors write the authors topic. Anything else on it is passed over, as are other groups' records."""
+    own, stamp = PoolRecord(group, "", []), record.timestamp / 1000
+    with contextlib.suppress(ValueError, TypeError):
+        if record.value[:1] == b"{":
+            old = msgspec.json.decode(record.value, type=_Format1Post)
+            erasure = Deletion(Subject("author", old.author), stamp, is_notice=True)
+            own.posts = [erasure if old.content is None else AuthorPost(old.author, old.content, stamp=stamp)]
+        elif (found := _decode_pool_record(record.value)).group == group:
+            own = found
+    for offset, post in enumerate(own.posts, record.offset << INDEX_BITS):
+        post.time, post.offset = stamp, offset
+    return own
+
+
+def read_moved(record: Any) -> Sequence[Event]:
+    with contextlib.suppress(ValueError, TypeError):
+        return msgspec.msgpack.decode(record.value, type=Moved).events
+    return []
+
+
+def headers_of(record: Update | Erasure, topic: str, partition: int) -> list[tuple[str, bytes]]:
+    """Returns what a follower needs beside the JSON. It was made from events of this source partition."""
+    headers = [(_STAMP_HEADER, _STAMP.pack(record.stamp))]
+    if isinstance(record, Update):
+        if record.author:
+            headers.append((_AUTHOR_HEADER, record.author.encode()))
+        if source := record.source:
+            headers.append((_SOURCE_HEADER, encode((topic, partition, source.first_offset, source.last_offset))))
+    return headers
+
+
+def read_published(record: Any) -> tuple[Published, str | None]:
+    """Returns a record of the updates or alerts, and where its text is. Raises ValueError if it is not ours."""
+    published, headers = from_json(record.value), dict(record.headers)
+    own = published.update if isinstance(published, Alert) else published
+    stamp = headers.get(_STAMP_HEADER, b"")
+    own.stamp = _STAMP.unpack(stamp)[0] if len(stamp) == _STAMP.size else record.timestamp / 1000
+    if isinstance(own, Update) and _AUTHOR_HEADER in headers:
+        own.author = headers[_AUTHOR_HEADER].decode()
+    return published, headers[_SOURCE_HEADER].decode() if _SOURCE_HEADER in headers else None
 
 
 def name_in_key(key: bytes | None, fields: Fields) -> str:

@@ -1,6 +1,7 @@
 """The topics that Blockmark needs, and their settings."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import re
@@ -16,8 +17,10 @@ from blockmark_stream.broker.connection import DEFAULT_PARTITIONS, Broker
 from blockmark_stream.broker.topic_creation import Need, Wish, create, widen
 from blockmark_stream.records.events import MAX_RECORD_BYTES
 
-# Room for a record of the largest size, with its key and framing.
-MAX_MESSAGE_BYTES = MAX_RECORD_BYTES + (1 << 16)
+# Room for a record's key, and for its batch's header.
+_FRAMING_BYTES = 1 << 16
+MAX_MESSAGE_BYTES = MAX_RECORD_BYTES + _FRAMING_BYTES
+_USUAL_MESSAGE_BYTES = 1 << 20
 
 _HOUR = 3_600_000
 _DAY = 24 * _HOUR
@@ -40,7 +43,7 @@ _WISHES = {
     "updates": [_retention(7), Wish("compression.type", ["lz4"], "updates may take more disk space")],
     "alerts": [_retention(90)],
     "rejected": [_retention(14)],
-    "notices": [],
+    "notices": [dataclasses.replace(_BROKERS_TIME, cost="processors' clocks decide which events an erasure covers")],
 }
 # Young segments keep the changelog close to the size of the live state, which keeps recovery quick
 # and bounds how long erased state lingers.
@@ -61,9 +64,11 @@ def moved_of(broker: Broker, group: str, source: str) -> str:
 
 
 class Topic(NamedTuple):
+    name: str
     partitions: int
     id: str
     """A topic that is deleted and created again has another."""
+    largest_record: int = _USUAL_MESSAGE_BYTES - _FRAMING_BYTES
 
 
 def ensure_topics(
@@ -114,9 +119,13 @@ def ensure_topics(
 
 
 def describe(broker: Broker, names: Sequence[str]) -> dict[str, Topic]:
-    """Leaves out those that do not exist."""
+    """Leaves out those that do not exist. One whose settings cannot be read is taken to have Kafka's usual limit."""
     with _admin(broker) as admin:
-        return _described(admin, names)
+        topics = _described(admin, names)
+        for name, topic in topics.items():
+            if limit := _setting_of(admin, name, "max.message.bytes"):
+                topics[name] = topic._replace(largest_record=min(int(limit), MAX_MESSAGE_BYTES) - _FRAMING_BYTES)
+        return topics
 
 
 def check_group(broker: Broker, group: str) -> None:
@@ -139,7 +148,7 @@ def _admin(broker: Broker) -> Iterator[Any]:
 def _described(admin: Any, names: Sequence[str]) -> dict[str, Topic]:
     described = admin.describe_topics(sorted(set(names)))
     return {
-        topic["name"]: Topic(len(topic["partitions"]), str(topic.get("topic_id")))
+        topic["name"]: Topic(topic["name"], len(topic["partitions"]), str(topic.get("topic_id")))
         for topic in described
         if topic["partitions"]
     }
@@ -156,12 +165,17 @@ def _provide(admin: Any, needs: Sequence[Need], sizes: dict[str, int]) -> None:
         raise ConfigError(f"these topics are needed and could not be created; ask for them:{''.join(refused)}")
 
 
+def _setting_of(admin: Any, topic: str, name: str) -> str | None:
+    try:
+        described = admin.describe_configs([ConfigResource("topic", topic, [name])], config_filter="all")
+        return str(described["topic"][topic][name]["value"])
+    except KeyError, IncompatibleBrokerVersion:  # kafka-python turns a refusal into a topic with no settings
+        return None
+
+
 def _check_compacted(admin: Any, name: str, *, is_new: bool) -> None:
     """A new topic is checked too, since a service may ignore what it was asked for."""
-    try:
-        described = admin.describe_configs([ConfigResource("topic", name, ["cleanup.policy"])], config_filter="all")
-        policy = described["topic"][name]["cleanup.policy"]["value"]
-    except KeyError, IncompatibleBrokerVersion:  # kafka-python turns a refusal into a topic with no settings
+    if (policy := _setting_of(admin, name, "cleanup.policy")) is None:
         if not is_new:
             _warn_unchecked(name)
         return

@@ -70,7 +70,8 @@ def detect(
     files.check_readable(inputs)
     keyring = Keyring.merged(map(Keyring.load, source.keys_paths))
     source.read_lists(keyring)
-    job = parallel.Job(functools.partial(_step, source, keyring, rule, limits, fields.passed), fields, every_update)
+    build_step = functools.partial(_step, source, keyring, rule, limits, fields.passed, every_update)
+    job = parallel.Job(build_step, fields, every_update)
     runner = FileRunner(job.build_step())
     chunks, live = files.event_chunks(inputs, form, fields), any(map(files.is_live, inputs))
     gc.freeze()  # or each collection walks through Numba's objects again
@@ -88,8 +89,10 @@ def detect(
     sys.exit(int(rejected))
 
 
-def _step(source: DetectorSource, keyring: Keyring, rule: Rule, limits: Limits, passed: Sequence[str]) -> Step:
-    return Step(source.build(keyring, rule), limits, passed)
+def _step(
+    source: DetectorSource, keyring: Keyring, rule: Rule, limits: Limits, passed: Sequence[str], every_update: bool
+) -> Step:
+    return Step(source.build(keyring, rule), limits, passed, every_update=every_update)
 
 
 def _outputs(
@@ -98,7 +101,7 @@ def _outputs(
     batches = (files.events_of(chunk, fields) for chunk in chunks)
     for batch, silence in with_silences(batches) if live else ((batch, 0.0) for batch in batches):
         yield batch, runner.apply(batch, silence)
-    yield [], runner.finish()
+    yield from (([], output) for output in runner.finish())
 
 
 def _print(printouts: Iterator[parallel.Printout]) -> Iterator[list[Rejection]]:

@@ -28,7 +28,7 @@ DEFAULT_PORT = 8470
     "--state",
     type=click.Path(file_okay=False, path_type=Path),
     default="blockmark-state",
-    help="With no broker, the folder for stream states, results and the default ledger.",
+    help="The folder for states and results, and with no broker for the default ledger.",
 )
 @bundle(
     "retention",
@@ -85,18 +85,12 @@ def serve(
     )
     if broker is None:
         supervise(functools.partial(service.run_alone, state), lambda: None)
-    from blockmark_stream.broker.topics import check_group, ensure_topics
+    from blockmark_stream.runners.kafka.notices import prepare
 
     topics = list(dict.fromkeys([*(sources or [broker.topic("events")]), broker.topic("authors")]))
-
-    def prepare_topics() -> None:
-        ensure_topics(broker, ["updates", "alerts", "rejected"], partitions=partitions, sources=topics, group=group)
-        check_group(broker, group)
-
-    prepare_topics()
-    supervise(
-        functools.partial(service.run_on_kafka, broker, group, topics, from_latest=start == "latest"), prepare_topics
-    )
+    prepare_topics = functools.partial(prepare, broker, group, topics, partitions)
+    run = functools.partial(service.run_on_kafka, broker, group, prepare_topics(), state, from_latest=start == "latest")
+    supervise(run, prepare_topics)
 
 
 COMMANDS = [serve]

@@ -60,7 +60,7 @@ class Decoy:
         # A stream is taken whole or not at all.
         below = self._share * 2**32
         pieces = [e for e in batch if type(e) is Event and e.seq is not None and zlib.crc32(e.name.encode()) < below]
-        return [msgspec.structs.replace(event, time=0.0, offset=-1, passed=()) for event in posts + pieces]
+        return [msgspec.structs.replace(event, time=0.0, offset=-1, passed=(), author=None) for event in posts + pieces]
 
     def _score(self, step: Step, events: list[Event]) -> None:
         before, self._sampled = self._sampled, time.monotonic()

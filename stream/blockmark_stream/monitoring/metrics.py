@@ -15,8 +15,8 @@ from blockmark import Key, Result
 from blockmark.errors import ErrorCode
 from blockmark.result import Receipt
 from blockmark_stream.inputs.reloading import Following
-from blockmark_stream.records.events import AuthorPost, Batch
-from blockmark_stream.records.updates import Alert, Update
+from blockmark_stream.records.events import AuthorPost, Batch, Deletion
+from blockmark_stream.records.updates import Alert
 from blockmark_stream.step.output import Evictable, Output
 
 NO_KEY = "none"
@@ -143,16 +143,14 @@ class ProcessorMetrics(_Metrics):
 
     def observe(self, batch: Batch, output: Output) -> None:
         """Counts by the batch where it can, since one call to a metric costs a tenth of a short post."""
-        if batch and not isinstance(batch[0], AuthorPost):
+        if batch and not isinstance(batch[0], AuthorPost | Deletion):
             self._events.inc(len(batch))
         finals = [update.result for update in output.finals()]
         with_blocks = [result for result in finals if result.blocks or result.verdict != "too_short"]
         self._unflagged["too_short"].inc(len(finals) - len(with_blocks))
         if with_blocks:
             self._observe_finals(with_blocks)
-        if len(finals) < len(output.updates):
-            pooled = (u for u in output.updates if type(u) is Update and u.posts and not u.result.final)
-            self._pooled.inc(sum(1 for _ in pooled))
+        self._pooled.inc(output.pooled)
         for alert in output.alerts:
             self._observe_alert(alert)
         for rejection in output.rejections:

@@ -6,6 +6,8 @@ import msgspec
 
 from blockmark import InputError
 from blockmark.errors import ErrorCode
+from blockmark.schemes.pooling.records import Post
+from blockmark_stream.records.subjects import Subject
 
 MAX_RECORD_BYTES = 1 << 24
 MAX_EVENTS = 200_000
@@ -26,7 +28,7 @@ class Event(msgspec.Struct, gc=False):
     """A whole post if `seq` is None, or else one piece of a stream."""
 
     name: str
-    """The post's name, which users call its `id`."""
+    """The post's name, which users call its `id`. It is empty if the event deletes an author."""
     content: Content
     origin: str
     passed: Passed = ()
@@ -46,11 +48,31 @@ class Event(msgspec.Struct, gc=False):
         return self.seq is not None or self.deleted or self.revision > 0
 
 
-class AuthorPost(msgspec.Struct, gc=False):
-    """A finished post on its way to its author's pool. With no content, it erases the pool."""
+class AuthorPost(msgspec.Struct, array_like=True, tag=0, gc=False):
+    """A finished post on its way to its author's pool. It is sketched before it leaves the step, and loses its text."""
 
     author: str
-    content: Content | None
+    content: Content
+    name: str = ""
+    revision: int = 0
+    stamp: float = 0.0
+    """The `time` of its event,"""
+    place: int = -1
+    """and that event's `offset`, unless the post has ended by falling silent."""
+    sketched: Post | None = None
+    time: float = 0.0
+    offset: int = -1
+    """As an event's, in the log that brings it to the pool."""
+
+
+class Deletion(msgspec.Struct, array_like=True, tag=1, gc=False):
+    """The deletion of a post or an author, on its way to states that its event did not reach. See AuthorPost."""
+
+    subject: Subject
+    stamp: float = 0.0
+    place: int = -1
+    is_notice: bool = False
+    """Whether every partition is given it. It has then been announced already, and goes no further."""
     time: float = 0.0
     offset: int = -1
 
@@ -68,7 +90,7 @@ class Rejection(msgspec.Struct, gc=False):
         return cls(error.code, error.message, origin, name)
 
 
-Record = Event | AuthorPost | Rejection
+Record = Event | AuthorPost | Deletion | Rejection
 Batch = Sequence[Record]
 
 
@@ -84,4 +106,4 @@ def streams_in(batch: Batch) -> set[str]:
 
 def lengths_in(batch: Batch) -> list[int]:
     """Returns the characters or tokens that each record brings to be scored."""
-    return [0 if isinstance(record, Rejection) else len(record.content or "") for record in batch]
+    return [len(record.content) if isinstance(record, Event) else 0 for record in batch]

@@ -24,6 +24,25 @@ from blockmark_stream.records.json_values import decode_record, elements, kind_o
 from blockmark_stream.records.updates import RESERVED_FIELDS
 
 CONTROL_FIELDS = frozenset({"seq", "final", "revision", "deleted", "tokens"})
+# What platforms and exports put in place of an author. Such posts are by many people, and are not pooled.
+_NOBODY = frozenset(
+    form.format(word)
+    for word in [
+        "deleted",
+        "removed",
+        "redacted",
+        "unknown",
+        "anonymous",
+        "deleted user",
+        "deleted account",
+        "null",
+        "none",
+        "nan",
+        "na",
+        "n/a",
+    ]
+    for form in ("{}", "[{}]", "<{}>", "({})")
+) | {"", "-", "\\n", "undefined", "ghost"}
 
 
 @dataclass(frozen=True)
@@ -73,7 +92,10 @@ class Fields:
             if self.author in record or "." in self.author:
                 # Many platforms have an object under this name. Their posts are scored, and not pooled.
                 with contextlib.suppress(InputError):
-                    event.author = read_name(lookup(record, self.author), self.author)
+                    author = read_name(lookup(record, self.author), self.author)
+                    event.author = None if author is None or author.strip().lower() in _NOBODY else author
+            if not event.name and not event.author:
+                raise InputError("missing_id", f"a deletion needs an id in {self.id!r}, or an author and no text")
             return event
         except InputError as error:
             return Rejection.of(error, origin, name)
@@ -90,6 +112,8 @@ class Fields:
         seq = _whole_number(record, "seq", MAX_SEQ)
         revision = _whole_number(record, "revision", MAX_REVISION) or 0
         final, deleted = _flag(record, "final"), _flag(record, "deleted")
+        if name is None and deleted and lookup(record, self.text) is None and seq is None and "tokens" not in record:
+            return Event("", "", origin, deleted=True)
         if name is None and (seq is not None or deleted):
             raise InputError("missing_id", f"a piece or a deletion needs its stream's id in {self.id!r}")
         content = "" if deleted else self._content(record, may_be_empty=final and seq is not None)

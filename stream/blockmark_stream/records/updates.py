@@ -1,7 +1,7 @@
 """The records that the step makes: updates, erasures and alerts. Their ids are the same at every replay."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 import msgspec
@@ -48,10 +48,17 @@ class Update(msgspec.Struct, gc=False):
     """Set for a flagged post. It is for runners, and is no part of the JSON."""
     follow_up: FollowUpKind | None = None
     """Why it comes after its post's final update."""
+    post_ids: Sequence[str] = ()
+    """The posts that a flagged author's case rests on."""
+    author: str | None = None
+    stamp: float = 0.0
+    """A post's author, and the timestamp of the subject's first event. Both are for erasure, and not in the JSON."""
 
     def to_json(self) -> bytes:
         """The result's fields stand beside its own. Splicing them takes half the time of a joint dictionary."""
-        extra: dict[str, Any] | None = self.passed if self.posts is None else {"posts": self.posts}
+        extra: dict[str, Any] | None = self.passed
+        if self.posts is not None:
+            extra = {"posts": self.posts, "post_ids": self.post_ids}
         extra = {**(extra or {}), "follow_up": self.follow_up} if self.follow_up else extra
         return _UPDATE % (
             _NAME_FIELDS[self.subject.kind],
@@ -70,6 +77,8 @@ class Erasure(msgspec.Struct, gc=False):
     """Stands among the updates for a subject whose earlier results are to be erased."""
 
     subject: Subject
+    stamp: float = 0.0
+    """The timestamp of the deletion in a log. It is no part of the JSON."""
 
     def to_json(self) -> bytes:
         return b'{%b:%b,"deleted":true}' % (_NAME_FIELDS[self.subject.kind], encode(self.subject.name))
@@ -115,6 +124,7 @@ class _Heading(msgspec.Struct):
     author: Any = None
     """A post may have one too, of any type, as a passed field."""
     posts: int | None = None
+    post_ids: Any = ()
     deleted: bool = False
     alert_id: str | None = None
 
@@ -143,6 +153,8 @@ def from_json(data: bytes) -> Published:
         return Erasure(subject)
     envelope = msgspec.structs.asdict(_decode_envelope(data))
     update = Update(subject, _decode_result(data), posts=heading.posts, **envelope)
+    if subject.kind == "author":
+        update.post_ids = msgspec.convert(heading.post_ids, tuple[str, ...])
     return update if heading.alert_id is None else Alert(heading.alert_id, update)
 
 

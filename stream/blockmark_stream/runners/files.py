@@ -10,6 +10,7 @@ from blockmark_stream.records.events import Batch
 from blockmark_stream.step import Output, States, Step
 
 _TICK_SECONDS = 0.25
+_AUTHORS_IN_MEMORY = 500_000
 
 _log = logging.getLogger(__name__)
 
@@ -23,12 +24,14 @@ class FileRunner:
     def apply(self, batch: Batch, silence: float = 0.0) -> Output:
         output = self.step.apply(self._states, batch, silence)
         self._states.forget_changes()
+        if self._states.authors.unsaved > _AUTHORS_IN_MEMORY:
+            self._states.authors.save()
         if output.evicted and not self._warned:
             self._warned = True
-            _log.warning("too many streams or authors are open, so the longest idle are being ended early")
+            _log.warning("too many streams are open, so the longest idle are being ended early")
         return output
 
-    def finish(self) -> Output:
+    def finish(self) -> Iterator[Output]:
         return self.step.finish(self._states)
 
 

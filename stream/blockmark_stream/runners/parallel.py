@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from blockmark_stream.inputs.files import Chunk, events_of
-from blockmark_stream.records.events import AuthorPost, Batch, Rejection, streams_in
+from blockmark_stream.records.events import AuthorPost, Batch, Deletion, Rejection, streams_in
 from blockmark_stream.records.fields import Fields
 from blockmark_stream.records.updates import Update
 from blockmark_stream.runners.files import FileRunner
@@ -51,7 +51,7 @@ class _Scored(NamedTuple):
     """A chunk of whole posts, whose authors are still to be pooled in the order of the file."""
 
     printout: Printout
-    posts: list[AuthorPost]
+    posts: list[AuthorPost | Deletion]
 
 
 class _Sent(NamedTuple):
@@ -72,7 +72,7 @@ def print_chunks(chunks: Iterable[Chunk], job: Job, runner: FileRunner, helpers:
         if isinstance(work, _Scored):
             yield work.printout
         yield job.printout(runner.apply(work.posts if isinstance(work, _Scored) else work))
-    yield job.printout(runner.finish())
+    yield from map(job.printout, runner.finish())
 
 
 def _share_out(chunks: Iterator[Chunk], job: Job, step: Step, helpers: int) -> Iterator[Batch | _Scored]:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from blockmark_stream.alerts.database import Database, StorageError
 from blockmark_stream.alerts.retention import Retention
 from blockmark_stream.alerts.store import MAX_SHOWN_TEXT, Entry
-from blockmark_stream.records.events import AuthorPost, Batch, Event, lengths_in, streams_in
+from blockmark_stream.records.events import Batch, Event, Record, lengths_in, streams_in
 from blockmark_stream.records.fields import Fields
 from blockmark_stream.records.subjects import Subject
 from blockmark_stream.records.updates import Erasure, Update
@@ -31,7 +31,8 @@ from blockmark_stream.web.guard import RefusalError
 _TURN_EVENTS = 2048
 _TURN_LENGTH = 1 << 18
 # Posts are pooled on the store's thread, so a turn has at most this many of those, shared between the keys.
-_TURN_POOLED_POSTS = 24
+_TURN_POOLED_POSTS = 200
+_AUTHORS_A_ROUND = 50
 
 
 class Applied(NamedTuple):
@@ -87,6 +88,8 @@ class SqliteRunner(Backend):
 
     def _next_turn(self, records: Batch) -> Batch:
         """Returns as many of the first records as fit in one turn, and at least one."""
+        if (at := next((at for at, record in enumerate(records) if _deletes_author(record)), None)) is not None:
+            records = records[: max(at, 1)]
         if (detector := self.step.detector).pools:
             pooled = (at for at, record in enumerate(records) if type(record) is Event and record.author)
             most = max(_TURN_POOLED_POSTS // len(detector.keys), 1)
@@ -95,13 +98,12 @@ class SqliteRunner(Backend):
         return records[: max(count, 1)]
 
     async def erase(self, subject: Subject) -> None:
-        if subject.kind == "author":
-            await self.apply([AuthorPost(subject.name, None)], adds=False)
-        else:
-            await self.apply([Event(subject.name, "", "http", deleted=True)], adds=False)
+        name, author = ("", subject.name) if subject.kind == "author" else (subject.name, None)
+        await self.apply([Event(name, "", "http", deleted=True, author=author)], adds=False)
 
     async def apply(self, batch: Batch, *, adds: bool = True) -> Applied:
-        names = streams_in(batch)
+        # Any stream that another request is working on may be that author's.
+        names = {*self._held} if any(map(_deletes_author, batch[:1])) else streams_in(batch)
         async with self._holding(names):
             if is_quick(batch):
                 applied = await self.call(self._turn, lambda states: self._step(states, batch), adds=adds)
@@ -186,10 +188,12 @@ class SqliteRunner(Backend):
         def store_states() -> None:
             self.store.change_texts(output.texts, now)
             self.store.put_states(changes)
-            if changes or (states and not updates):
+            if states.authors.save() or changes or (states and not updates):
                 self.store.put_clock(states.clock.now)
 
         self._keep(updates + alerts, store_states, adds=adds)
+        if output.erased_pool:
+            self._database.scrub()
         self._states = states
         self.step.metrics.open_streams.set(len(states.open))
         return Applied(output, bodies)
@@ -203,7 +207,7 @@ class SqliteRunner(Backend):
         self._states = None
 
     def _restore(self) -> States:
-        states, now = States(), self.store.clock()
+        states, now = States(self._database.shelf), self.store.clock()
         for subject, stored in self.store.states():
             states.restore(subject, stored)
         states.resume(None if now is None else Clock(now))
@@ -227,14 +231,13 @@ class SqliteRunner(Backend):
         if self.problem():  # an ended stream would be judged under revoked keys, or its result would be lost
             return self._sweeper.drop_unflagged()
         states, half = self._sound_states(), self._retention.max_bytes // 2
-        if states.authors.size <= half and self._sweeper.drop_unflagged():
+        pool_bytes = self._sweeper.pool_bytes()
+        if pool_bytes <= half and self._sweeper.drop_unflagged():
             return True
-        if states.closed and states.authors.size <= half:
+        if states.closed and pool_bytes <= half:
             return self._tighten("closed ids are being forgotten early", max_closed=_fewer(states.closed))
-        if states.authors:
-            return self._tighten(
-                "the longest silent authors' pools are being ended", max_authors=_fewer(states.authors)
-            )
+        if pool_bytes:
+            return self._tighten("long silent authors' pools are being ended", authors_to_end=_AUTHORS_A_ROUND)
         if states.open and (not self._sweeper.has_alerts() or self._sweeper.stream_bytes() > half):
             return self._tighten("the longest idle streams are being ended", max_open=_fewer(states.open))
         return self._give_up_alert()
@@ -250,6 +253,10 @@ class SqliteRunner(Backend):
         if source is not None:
             return source or None
         return await self.call(lambda: joined(self.store.pieces_of(update.subject.name, update.revision)))
+
+
+def _deletes_author(record: Record) -> bool:
+    return type(record) is Event and not record.name
 
 
 def _fewer(table: Sized) -> int:

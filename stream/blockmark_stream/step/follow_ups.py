@@ -101,6 +101,8 @@ def _publish(output: Output, name: str, post: FollowUp, result: Result, kind: Fo
         incomplete=post.incomplete,
         passed={field: msgspec.Raw(value) if value else None for field, value in post.passed.items()} or None,
         follow_up=kind,
+        author=post.author,
+        stamp=post.stamp,
     )
     post.published = None if result.receipt == "pending" else update.update_id
     output.updates.append(update)

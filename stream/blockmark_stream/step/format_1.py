@@ -1,11 +1,13 @@
 """Reads the states that were stored in format 1, as the fields of today's."""
 
+import math
 from typing import Any
 
 import msgspec
 
 from blockmark import Result
 from blockmark.progress import Progress, Tape, Track
+from blockmark.schemes.pooling.records import Pool
 from blockmark_stream.step.ordering import Order
 
 _LIST_PREFIX = "\x01" * 1024
@@ -68,9 +70,10 @@ def stream_fields(data: bytes) -> dict[str, Any]:
 
 def author_fields(data: bytes) -> dict[str, Any]:
     old = msgspec.msgpack.decode(data, type=_Author)
-    fields = _fields_of(old, without=("format", "alerted", "latest"))
+    fields = _fields_of(old, without=("format", "alerted", "latest", "evidence", "recent"))
+    fields |= {"format_1_pool": old.evidence, "updates": old.posts, "logged": math.inf}
     if old.latest:
-        fields["tokens"] = old.latest.tokens
+        fields["pool"] = Pool(old.posts, old.latest.tokens)
         fields["alerted_keys"] = (old.latest.key_id,) if old.latest.key_id else ()
     return fields
 

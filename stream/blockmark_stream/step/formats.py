@@ -1,5 +1,6 @@
 """The stored form of each kind of state. A later version may append fields that have defaults."""
 
+import hashlib
 from typing import Literal
 
 import msgspec
@@ -8,11 +9,14 @@ from blockmark import ConfigError, Result
 from blockmark.excerpt import Excerpt
 from blockmark.progress import Progress
 from blockmark.result import UNREAD
+from blockmark.schemes.pooling.records import Pool
 from blockmark_stream.records.events import Content, Passed
 from blockmark_stream.step import format_1
 from blockmark_stream.step.ordering import Order
 
 FORMAT = 2
+RECENT_POSTS = 64
+_HASH_BYTES, _DIGEST_BYTES, _SIZE_BYTES = 8, 4, 2
 
 
 class State(msgspec.Struct, array_like=True):
@@ -48,14 +52,67 @@ class StreamState(State, array_like=True):
     updates: int = 0
     excerpt: Excerpt | None = None
     """Its latest text, kept for the ledger until it ends."""
+    stamp: float = 0.0
+    """The timestamp of its first event."""
+    moved_to: int | None = None
+    """The partition that its pieces are passed on to, since it began there."""
 
 
-class AuthorState(State, array_like=True):
-    evidence: bytes = b""
+class AuthorState(State, array_like=True, gc=False):
+    """It holds no text. Its digests are of sketches, and so are keyed."""
+
+    pool: Pool = msgspec.field(default_factory=Pool)
     posts: int = 0
-    tokens: int = 0
-    recent: list[int] = []
-    """The checksums of the latest posts, to pass over repeats."""
+    updates: int = 0
+    stamp: float = 0.0
+    """The timestamp of its first post's event."""
+    logged: float = 0.0
+    """That of the record at `offset`. A later one at a lower offset is from a log that has been made anew."""
+    recent_hashes: bytes = b""
+    recent_digests: bytes = b""
+    recent_sizes: bytes = b""
+    """Of its latest posts: to find one that is deleted, to pass over a repeat, and to take back its tokens."""
+    in_runs: dict[int, tuple[str, int]] = {}
+    """By number, the name and the tokens of each post that the pool's runs hold."""
+    format_1_pool: bytes = b""
+
+    def replays(self, offset: int, time: float) -> bool:
+        return 0 <= offset <= self.offset and time <= self.logged
+
+    def repeats(self, digest: int) -> bool:
+        return digest.to_bytes(_DIGEST_BYTES) in self.recent_digests
+
+    def remember(self, post: bytes, digest: int, tokens: int) -> bytes:
+        """Adds a recent post. Returns the hash of the one that makes room for it, if any."""
+        full = len(self.recent_hashes) == RECENT_POSTS * _HASH_BYTES
+        dropped = self.recent_hashes[: full * _HASH_BYTES]
+        self.recent_hashes = self.recent_hashes[full * _HASH_BYTES :] + post
+        self.recent_digests = self.recent_digests[full * _DIGEST_BYTES :] + digest.to_bytes(_DIGEST_BYTES)
+        self.recent_sizes = self.recent_sizes[full * _SIZE_BYTES :] + tokens.to_bytes(_SIZE_BYTES)
+        return dropped
+
+    def forget(self, post: bytes) -> list[int]:
+        """Removes the recent posts that have this hash, and returns their tokens."""
+        hashes, digests = _split(self.recent_hashes, _HASH_BYTES), _split(self.recent_digests, _DIGEST_BYTES)
+        rows = list(zip(hashes, digests, _split(self.recent_sizes, _SIZE_BYTES), strict=True))
+        self.recent_hashes, self.recent_digests, self.recent_sizes = (
+            b"".join(row[column] for row in rows if row[0] != post) for column in range(3)
+        )
+        return [int.from_bytes(size) for own, _, size in rows if own == post]
+
+    def knows(self, post: bytes) -> bool:
+        return post in self.recent_hashes or any(hash_of(name) == post for name, _ in self.in_runs.values())
+
+    def known_posts(self) -> set[bytes]:
+        return {*_split(self.recent_hashes, _HASH_BYTES), *(hash_of(name) for name, _ in self.in_runs.values())}
+
+
+def hash_of(name: str) -> bytes:
+    return hashlib.blake2s(name.encode(), digest_size=_HASH_BYTES).digest()
+
+
+def _split(data: bytes, size: int) -> list[bytes]:
+    return [data[at : at + size] for at in range(0, len(data), size)]
 
 
 class FollowUp(State, array_like=True):
@@ -80,20 +137,35 @@ class FollowUp(State, array_like=True):
     """When to ask again, by the wall clock."""
     published: str | None = None
     """The id of its last update, unless that one's receipt was pending."""
+    author: str | None = None
+    stamp: float = 0.0
 
 
-class _Version(msgspec.Struct, array_like=True):
+class Heading(msgspec.Struct, array_like=True, gc=False):
+    """What a state of any format begins with."""
+
     format: int
+    time: float = 0.0
 
 
 encode_state = msgspec.msgpack.Encoder().encode
+heading_of = msgspec.msgpack.Decoder(Heading).decode
+_decode_author = msgspec.msgpack.Decoder(AuthorState).decode
 _FROM_FORMAT_1 = {StreamState: format_1.stream_fields, AuthorState: format_1.author_fields}
+
+
+def decode_author(data: bytes) -> AuthorState:
+    """Does what `decode_state` does, in half the time if the format is today's."""
+    try:
+        return _decode_author(data)
+    except msgspec.DecodeError:
+        return decode_state(data, AuthorState)
 
 
 def decode_state[S: State](data: bytes, kind: type[S]) -> S:
     """Reads a state that this or any earlier version stored."""
     try:
-        version = msgspec.msgpack.decode(data, type=_Version).format
+        version = heading_of(data).format
         if version > FORMAT:
             raise ConfigError(f"a stored state has format {version} and this version reads {FORMAT}; upgrade Blockmark")
         if version == 1:

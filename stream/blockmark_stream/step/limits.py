@@ -30,9 +30,10 @@ class Limits:
     max_open: int = 100_000
     max_held_bytes: int = 1 << 28
     max_closed: int = 200_000
-    max_authors: int = 100_000
     max_doubts: int = 1000
     max_claims: int = 20_000
+    authors_to_end: int = 0
+    """Pools have no limit but the disk. A runner that is out of room has this many ended."""
 
     def __post_init__(self) -> None:
         if not (self.idle_timeout > 0 and self.remember_closed > 0 and self.remember_authors > 0):
@@ -50,10 +51,6 @@ class Limits:
     @functools.cached_property
     def closed(self) -> Allowance:
         return Allowance(self.remember_closed, self.max_closed)
-
-    @functools.cached_property
-    def authors(self) -> Allowance:
-        return Allowance(self.remember_authors, self.max_authors)
 
     @functools.cached_property
     def doubts(self) -> Allowance:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from blockmark import InputError
-from blockmark_stream.records.events import AuthorPost, Rejection
+from blockmark_stream.records.events import AuthorPost, Deletion, Rejection
 from blockmark_stream.records.updates import Alert, Erasure, Update, finals_among
 
 # What can be ended before its time, for lack of room.
@@ -37,8 +37,11 @@ class Output:
     updates: list[Update | Erasure] = field(default_factory=list)
     alerts: list[Alert] = field(default_factory=list)
     rejections: list[Rejection] = field(default_factory=list)
-    posts: list[AuthorPost] = field(default_factory=list)
-    """Finished posts that are still to be pooled, because their authors' states are elsewhere."""
+    posts: list[AuthorPost | Deletion] = field(default_factory=list)
+    """What is still to reach the pools, because authors' states are elsewhere."""
+    pooled: int = 0
+    erased_pool: bool = False
+    """Whether the shelf has lost something of which no old copy should stay."""
     texts: dict[str, TextChange] = field(default_factory=dict)
     """By the stream's name."""
     evicted: Counter[Evictable] = field(default_factory=Counter)
@@ -51,6 +54,7 @@ class Output:
             rejections=self.rejections + later.rejections,
             texts=self.texts | {name: self._text_after(name, change) for name, change in later.texts.items()},
             evicted=self.evicted + later.evicted,
+            erased_pool=later.erased_pool,
         )
 
     def _text_after(self, name: str, later: TextChange) -> TextChange:

@@ -1,24 +1,36 @@
 """All that the step remembers of one source, such as a file or a Kafka partition."""
 
 import copy
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from blockmark.issued import IdList
 from blockmark_stream.records.events import Batch, Event, streams_in
 from blockmark_stream.records.subjects import Kind, Subject
+from blockmark_stream.step.authors import Authors
 from blockmark_stream.step.clock import Clock
-from blockmark_stream.step.formats import AuthorState, FollowUp, StreamState, decode_state
+from blockmark_stream.step.erasures import Erasures
+from blockmark_stream.step.formats import FollowUp, StreamState, decode_state
+from blockmark_stream.step.shelf import Shelf, SqliteShelf
 from blockmark_stream.step.table import Table
+
+_REMEMBERED_DELETIONS = 100_000
 
 
 class States:
-    def __init__(self, *, pools_here: bool = True) -> None:
+    def __init__(
+        self, shelf: Shelf | None = None, *, pools_here: bool = True, erasures: Erasures | None = None
+    ) -> None:
         """Unless it `pools_here`, the step hands finished posts back, to be taken to wherever their authors are."""
         self.pools_here = pools_here
         self.open = Table(StreamState, weigh=_held_bytes)
         self.closed = Table(StreamState)
-        self.authors = Table(AuthorState)
+        self._shelf = shelf
+        self.erasures = erasures or Erasures()
+        """Those that all partitions are told of."""
+        self.deleted_posts = Erasures(_REMEMBERED_DELETIONS)
+        """Those that have reached the pools lately. They are not stored."""
         self.doubts = Table(FollowUp)
         self.claims = Table(FollowUp, weigh=lambda claim: len(claim.excerpt.content))
         self.follow_ups: dict[Kind, Table[FollowUp]] = {"doubt": self.doubts, "claim": self.claims}
@@ -26,10 +38,15 @@ class States:
         """By digest, the short issued lists that open streams may have opened with."""
         self.clock = Clock()
         self._changed_lists: set[str] = set()
-        self._tables: tuple[Table[Any], ...] = (self.open, self.closed, self.authors, self.doubts, self.claims)
+        self._tables: tuple[Table[Any], ...] = (self.open, self.closed, self.doubts, self.claims)
 
-    def __len__(self) -> int:
-        return sum(len(table) for table in self._tables)
+    @functools.cached_property
+    def authors(self) -> Authors:
+        """They are saved apart from the other states."""
+        return Authors(self._shelf or SqliteShelf.temporary())
+
+    def __bool__(self) -> bool:
+        return any(self._tables) or (self.pools_here and bool(self.authors))
 
     def stream(self, name: str) -> StreamState | None:
         return self.open.get(name) or self.closed.get(name)
@@ -57,8 +74,6 @@ class States:
             changes[Subject("list", digest)] = self.lists[digest].to_bytes() if digest in self.lists else None
         for name in self.open.changed | self.closed.changed:
             changes[Subject("post", name)] = self.open.encoded(name) or self.closed.encoded(name)
-        for name in self.authors.changed:
-            changes[Subject("author", name)] = self.authors.encoded(name)
         for kind, table in self.follow_ups.items():
             changes |= {Subject(kind, name): table.encoded(name) for name in table.changed}
         self.forget_changes()
@@ -75,8 +90,6 @@ class States:
         match subject.kind, stored:
             case "post", bytes(data):
                 self.put_stream(name, decode_state(data, StreamState))
-            case "author", bytes(data):
-                self.authors.put(name, decode_state(data, AuthorState))
             case "doubt" | "claim", bytes(data):
                 self.follow_ups[subject.kind].put(name, decode_state(data, FollowUp))
             case "list", bytes(data):
@@ -84,8 +97,6 @@ class States:
             case "post", None:
                 self.open.remove(name)
                 self.closed.remove(name)
-            case "author", None:
-                self.authors.remove(name)
             case "doubt" | "claim", None:
                 self.follow_ups[subject.kind].remove(name)
             case "list", None:

@@ -1,14 +1,15 @@
 """The first half of the step: whole posts and the pieces of streams in, updates and finished posts out."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import msgspec
 
 from blockmark import Detector, InputError, Result
 from blockmark.content import head_of, longer_head
 from blockmark.excerpt import Excerpt
-from blockmark_stream.records.events import AuthorPost, Event, Passed
+from blockmark_stream.records.events import AuthorPost, Deletion, Event, Passed
 from blockmark_stream.records.subjects import Subject
 from blockmark_stream.records.updates import IDENTIFYING_FIELDS, Alert, Erasure, Source, Update, stable_id
 from blockmark_stream.step.follow_ups import drop_outdated, held_back, may_change, traced_id
@@ -32,7 +33,7 @@ class Streams:
         if (self._states.doubts or self._states.claims) and (event.deleted or event.seq is None):
             drop_outdated(self._states, event)
         if event.deleted:
-            self._erase(event)
+            self._delete(event)
         elif event.seq is None:
             self._whole_post(event, result or self._detector.first_looks([event.content])[0])
         else:
@@ -49,11 +50,15 @@ class Streams:
             self._store(name, state)
 
     def _whole_post(self, event: Event, result: Result) -> None:
+        known = self._states.closed.get(event.name)
+        if known and known.erased and known.accounts_for(event.offset):
+            return
         content, in_doubt = checksum(event.content), self._detector.in_doubt(result)
         if in_doubt and not self._patience:
             result = self._detector.look_again(event.content, result)
         # It is numbered as if each block had had an update.
         update = self._update(event.name, result, event.revision, content, event.passed, number=result.blocks + 1)
+        update.author, update.stamp = event.author, event.time
         if result.verdict == "watermarked":
             update.source = Source(event.content if isinstance(event.content, str) else "", event.offset, event.offset)
             alert_id = _alert_id(update, content)
@@ -64,25 +69,59 @@ class Streams:
             head = Excerpt(head_of(event.content))
             self._queue(self._states.doubts, update, head, (event.offset, event.offset), _alert_id(update, content))
         if event.author and event.content and self._detector.pools:
-            self._output.posts.append(AuthorPost(event.author, head_of(event.content)))
+            post = AuthorPost(event.author, event.content, event.name, event.revision, event.time, event.offset)
+            self._output.posts.append(post)
         if event.revision and (state := self._states.stream(event.name)) and event.revision > state.revision:
             self._store(event.name, StreamState(revision=event.revision, offset=max(event.offset, state.offset)))
 
-    def _erase(self, event: Event) -> None:
-        state = self._states.stream(event.name)
-        if state and state.accounts_for(event.offset):
-            return
-        self._output.updates.append(Erasure(Subject("post", event.name)))
-        if state:
-            # Only the name stays, so that a replay of earlier pieces cannot bring the stream back.
-            self._store(event.name, StreamState(erased=True, offset=event.offset))
+    def _delete(self, event: Event) -> None:
+        subject = Subject("post", event.name) if event.name else Subject("author", event.author or "")
+        if not event.name:
+            self._erase_by({subject.name: event.time})
+        elif state := self._states.stream(event.name):
+            if state.accounts_for(event.offset):
+                return
+            self._erase(event.name, event.offset, state.revision)
+        self._output.updates.append(Erasure(subject, event.time))
+        if self._detector.pools or not event.name:
+            self._output.posts.append(Deletion(subject, event.time, event.offset))
+
+    def heed(self, notices: Sequence[Deletion]) -> None:
+        """Erases what is held from before these deletions."""
+        stamps: dict[str, dict[str, float]] = {"post": {}, "author": {}}
+        for notice in notices:
+            stamps[notice.subject.kind][notice.subject.name] = notice.stamp
+        self._erase_by(stamps["author"], stamps["post"])
+
+    def _erase_by(self, authors: Mapping[str, float], posts: Mapping[str, float] = {}) -> None:
+        """Takes the timestamps of some deletions, by name."""
+        states = self._states
+        tables: list[Table[Any]] = [states.open, *states.follow_ups.values()]
+        for table in tables:
+            candidates = table.items() if authors else [(name, table.get(name)) for name in posts]
+            for name, state in list(candidates):
+                stamp = max(posts.get(name, -1), authors.get(state.author or "", -1)) if state else -1
+                if state and state.stamp <= stamp:
+                    table.remove(name)
+                    self._output.updates.append(Erasure(Subject("post", name), stamp))
+                    if table is states.open:
+                        self._erase(name, state.offset, state.revision)
+
+    def _erase(self, name: str, offset: int, revision: int = 0) -> None:
+        """Only the name stays, so that neither a replay nor its further pieces bring the stream back."""
+        self._store(name, StreamState(erased=True, offset=offset, revision=revision))
 
     def _piece(self, event: Event, seq: int) -> None:
         self._detector.check(event.content)
         state = self._states.stream(event.name)
-        if state and (state.accounts_for(event.offset) or event.revision < state.revision):
+        if state and state.accounts_for(event.offset):
             return
-        if state is None or state.erased or event.revision > state.revision:
+        if state and state.erased and seq and event.revision <= state.revision:
+            self._erase(event.name, max(event.offset, state.offset), state.revision)  # for as long as it goes on
+            return
+        if state and not state.erased and event.revision < state.revision:
+            return
+        if state is None or state.erased or state.moved_to is not None or event.revision > state.revision:
             state = self._open(event)
         piece = Piece(event.content, event.final)
         if state.order.is_repeat(seq, piece):
@@ -91,19 +130,20 @@ class Streams:
             raise InputError("stream_closed", f"piece {seq} is new, but the stream is closed; raise its revision")
         state.progress.expect(event.content)
         state.order.add(seq, piece)
-        state.offset = event.offset
-        state.author = state.author or (event.author if self._detector.pools else None)
+        state.offset = max(event.offset, state.offset)
+        state.author = state.author or event.author
         state.passed = _first_given(state.passed, event.passed)
         if isinstance(event.content, str):
             self._text_of(event.name).pieces.append(TextPiece(event.revision, seq, event.content))
         self._score_ready_pieces(event.name, state, give_up=False)
-        self._store(event.name, state)
+        self._store(event.name, state, event.offset)
 
     def _open(self, event: Event) -> StreamState:
         drop_outdated(self._states, event)
         self._states.keep_lists(self._detector.lists)
         self._output.texts[event.name] = TextChange(replaces=True)
         state = StreamState(revision=event.revision, progress=self._detector.open(), first_offset=event.offset)
+        state.stamp = event.time
         state.excerpt = Excerpt() if self._detector.ledger else None
         return state
 
@@ -112,7 +152,7 @@ class Streams:
             state.checksum = checksum(piece.content, state.checksum)
             if state.opening is None:
                 state.opening = state.checksum
-            if piece.content and (state.author or self._detector.looks > 1):
+            if piece.content and ((state.author and self._detector.pools) or self._detector.looks > 1):
                 state.head = longer_head(state.head, piece.content)
             if state.excerpt:
                 state.excerpt.add(piece.content, flagged=bool(state.alerted_keys))
@@ -138,6 +178,7 @@ class Streams:
                 missing=state.order.missing,
                 incomplete=incomplete,
             )
+            update.author, update.stamp = state.author, state.stamp
             if result.key_id:
                 self._flag(state, update, result.key_id)
             if in_doubt and self._patience:
@@ -230,6 +271,8 @@ class Streams:
             incomplete=update.incomplete,
             passed={field: None if value is None else bytes(value) for field, value in (update.passed or {}).items()},
             alert_id=alert_id,
+            author=update.author,
+            stamp=update.stamp,
         )
         table.put(update.subject.name, waiting)
 
@@ -238,11 +281,16 @@ class Streams:
             self._output.texts[name] = TextChange()
         return self._output.texts[name]
 
-    def _store(self, name: str, state: StreamState) -> None:
-        """Keeps a stream's state. One that has ended goes to its author's pool, and keeps none of its text."""
+    def _store(self, name: str, state: StreamState, place: int = -1) -> None:
+        """Keeps a stream's state. One that has ended goes to its author's pool, and keeps none of its text.
+
+        `place` is the offset of the event that has changed it, if one has.
+        """
         if state.progress is None:
-            if state.author and state.head:
-                self._output.posts.append(AuthorPost(state.author, state.head))
+            if state.author and state.head and self._detector.pools:
+                self._output.posts.append(
+                    AuthorPost(state.author, state.head, name, state.revision, state.stamp, place)
+                )
             state.passed, state.author, state.head, state.excerpt, state.order.early = (), None, "", None, {}
             if state.alerted_keys:
                 self._text_of(name).ended = True

@@ -38,7 +38,13 @@ def _schemas() -> dict[str, Any]:
     any_update = {"anyOf": [_named("Update"), _named("Pooled"), _object(deleted=boolean)]}
     return schemas | {
         "Update": {"allOf": [_object(id=string), _named("Result"), _named("Envelope")]},
-        "Pooled": {"allOf": [_object(author=string, posts={"type": "integer"}), _named("Result"), _named("Envelope")]},
+        "Pooled": {
+            "allOf": [
+                _object(author=string, posts={"type": "integer"}, post_ids={"type": "array", "items": string}),
+                _named("Result"),
+                _named("Envelope"),
+            ]
+        },
         "Acknowledgement": _object(
             accepted={"type": "integer"},
             updates={"type": "array", "items": any_update},
@@ -86,7 +92,7 @@ def describe() -> dict[str, Any]:
         "/v1/authors/{author}": {
             "parameters": by("author"),
             "get": _operation("An author's pooled evidence", {"200": _json("The author", _named("Author"))}),
-            "delete": _operation("Erase an author's pooled evidence", erased),
+            "delete": _operation("Erase an author's pool, and their posts' results and text", erased),
         },
         "/v1/updates": text("Updates as server-sent events; Last-Event-ID resumes", "text/event-stream"),
         "/v1/summary": {"get": _operation("What the live page shows", {"200": _json("A summary", _named("Summary"))})},

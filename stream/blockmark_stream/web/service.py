@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from blockmark_stream.alerts.database import Database
 from blockmark_stream.alerts.retention import Retention
@@ -19,6 +19,9 @@ from blockmark_stream.web.access import Access
 from blockmark_stream.web.backend import Backend
 from blockmark_stream.web.routes import Routes, health_routes
 from blockmark_stream.web.server import listening
+
+if TYPE_CHECKING:
+    from blockmark_stream.runners.kafka.notices import Layout
 
 # A small request gives up the interpreter at every call of SQLite or a socket. Beside a thread that is scoring,
 # it would wait Python's default of 5 ms for it each time.
@@ -39,14 +42,18 @@ class Service:
         await self._run(stop.wait(), runner, runner.problem, runner.queues)
 
     async def run_on_kafka(
-        self, broker: Broker, group: str, topics: list[str], stop: asyncio.Event, *, from_latest: bool
+        self, broker: Broker, group: str, layout: Layout, state: Path, stop: asyncio.Event, *, from_latest: bool
     ) -> None:
+        from blockmark_stream.runners.kafka.disk import Disk
         from blockmark_stream.runners.kafka.follower import Follower
         from blockmark_stream.runners.kafka.processor import Processor
 
-        processor = Processor(broker, group, topics, self.step, self.fields, from_latest=from_latest)
+        disk, follower = Disk(state), None
+        processor = Processor(broker, group, layout, disk, self.step, self.fields, from_latest=from_latest)
+        results = disk.new_file("results.sqlite")
         # Following the whole group's updates is work, so only a processor that is asked for the routes does it.
-        follower = None if self.port is None else Follower(self.step, self.fields, self.retention, broker, processor)
+        if self.port is not None:
+            follower = Follower(self.step, self.fields, Database(results), self.retention, broker, processor)
         await self._run(processor.run(stop), follower, (follower or processor).problem, processor.queues)
 
     async def _run(

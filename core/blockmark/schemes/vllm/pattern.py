@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from blockmark.compiled import kernel
-from blockmark.schemes.base import NO_TOKEN
 from blockmark.schemes.vllm.philox import uniform
 from blockmark.schemes.weave import lexicons
 from blockmark.schemes.weave.bets import fitted_bets
@@ -18,11 +17,15 @@ from blockmark.schemes.weave.pattern import Numbers, Pattern, Scored
 from blockmark.schemes.weave.terms import LAST_LOOK_SHARE, Terms
 from blockmark.text.tokenizer import Tokenizer, Tokens
 
+_NUMBER_SHIFT = np.uint64(56)
+
 
 class VllmPattern(Pattern):
     has_opening, reads_pieces, cautious_spans = True, False, True
 
     def __init__(self, key: bytes, tokenizer: Tokenizer, width: int, dual_alpha: float | None) -> None:
+        super().__init__(key)
+        self.table = np.zeros(2, np.uint8)
         self.code = Code(key, 0, symbol_bits=1, checks=1)
         self.lexicon, (self.opening_bets, self.bets) = _lexicon_of(tokenizer, width), fitted_bets()
         derived = [hashlib.sha256(name + key).digest()[: len(key)] for name in (b"key_a", b"key_b")]
@@ -30,16 +33,19 @@ class VllmPattern(Pattern):
         self._second_share = float(dual_alpha or 0)
 
     def scored(self, tokens: Tokens, bounds: NDArray[np.int64], first: int, start: int) -> Scored:
-        """An input is the token's finished number, since that depends on more than a weave input holds."""
+        """An input's top byte is the token's finished number, since that depends on more than the rest holds."""
         scored = super().scored(tokens, bounds, first, start)
         width = self.lexicon.context_tokens
         count = _keep_marked(scored, tokens, bounds, first, width, self._keys, self._second_share)
-        inputs, places, bets, starts_post, own_bounds = scored
-        return inputs[:count], places[:count], bets[:count], starts_post[:count], own_bounds
+        inputs, places, bets, own_bounds = scored
+        return inputs[:count], places[:count], bets[:count], own_bounds
 
     def numbers(self, inputs: NDArray[np.uint64]) -> Numbers:
         no_symbols, no_rows = np.zeros(len(inputs), np.uint8), np.zeros(len(inputs), np.int64)
-        return Numbers(no_symbols, no_rows, np.zeros(1, np.uint8), inputs[:, 0].astype(np.uint8))
+        return Numbers(no_symbols, no_rows, self.table, (inputs[:, 1] >> _NUMBER_SHIFT).astype(np.uint8))
+
+    def hashes(self, inputs: NDArray[np.uint64]) -> NDArray[np.uint16]:
+        return super().hashes(inputs << np.array([0, 64 - _NUMBER_SHIFT], np.uint64))
 
     def terms(self, enough: float = math.inf) -> Terms:
         return super().terms(enough)._replace(opening_share=1 - LAST_LOOK_SHARE, lead_share=0.0, run_share=0.0)
@@ -61,27 +67,18 @@ def _keep_marked(scored: Any, tokens: Any, bounds: Any, first: int, width: int, 
 
     Returns how many they are.
     """
-    inputs, places, bets, starts_post, own_bounds = scored
+    inputs, places, bets, own_bounds = scored
     count, low = 0, 0
     for text in range(len(bounds) - 1):
-        post_is_new = False
         for index in range(low, own_bounds[text + 1]):
             at, is_new = bounds[text] + places[index] - first, inputs[index, 1] >> np.uint64(40) == 0
-            post_is_new |= starts_post[index]
-            if is_new and at - width >= bounds[text] and not _spans_posts(tokens, at - width, at):
-                inputs[count, 0] = int(256 * _number(keys, second_share, tokens, at, width))
-                places[count], bets[count], starts_post[count] = places[index], bets[index], post_is_new
-                count, post_is_new = count + 1, False
+            if is_new and at - width >= bounds[text]:
+                number = np.uint64(256 * _number(keys, second_share, tokens, at, width))
+                inputs[count, 0], inputs[count, 1] = inputs[index, 0], inputs[index, 1] | (number << _NUMBER_SHIFT)
+                places[count], bets[count] = places[index], bets[index]
+                count += 1
         low, own_bounds[text + 1] = own_bounds[text + 1], count
     return count
-
-
-@kernel
-def _spans_posts(tokens: Any, start: int, end: int) -> bool:
-    found = False
-    for index in range(start, end):
-        found |= tokens[index] == NO_TOKEN
-    return found
 
 
 @kernel

@@ -6,7 +6,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from blockmark.compiled import inline, kernel, tight_loop
-from blockmark.schemes.base import NO_TOKEN
 from blockmark.text.plain import BLANK
 
 BLOCK = 31
@@ -82,14 +81,14 @@ def next_context(tokens: Any, entries: Any, mask: Any, contexts: Any) -> Any:
 
 @kernel
 def scored_tokens(tokens: Any, bounds: Any, lexicon: Any, first: int, start: int) -> Any:
-    """Returns the scored tokens of some texts: their AES inputs, places, bets and `starts_post`, and the texts' bounds.
+    """Returns the scored tokens of some texts: their AES inputs, places and bets, and the texts' bounds.
 
     An input is the context, and then the piece with 256 times the context's count above it. Each text begins at place
-    `first`, which is 0 or at least the lexicon's history before `start`, where scoring begins. NO_TOKEN parts posts.
+    `first`, which is 0 or at least the lexicon's history before `start`, where scoring begins.
     """
     room = len(tokens)
     inputs, places = np.empty((room, 2), np.uint64), np.empty(room, np.int64)
-    bets, starts_post, counts = np.empty(room, np.uint16), np.empty(room, np.bool_), np.zeros_like(bounds)
+    bets, counts = np.empty(room, np.uint16), np.zeros_like(bounds)
     contexts, links = np.empty(room, np.uint64), np.empty((3, room), np.int64)
     for text in range(len(bounds) - 1):
         at, own = counts[text], tokens[bounds[text] : bounds[text + 1]]
@@ -97,10 +96,10 @@ def scored_tokens(tokens: Any, bounds: Any, lexicon: Any, first: int, start: int
         while size < 4 * len(own):
             size *= 2
         tables = np.full(size, -1, np.int32), np.full(_PIECE_SLOTS, -1, np.int32)
-        scored = inputs[at:], places[at:], bets[at:], starts_post[at:]
+        scored = inputs[at:], places[at:], bets[at:]
         counts[text + 1] = at + _fill(own, lexicon, first, start, tables, contexts, links, scored)
     used = counts[-1]
-    return inputs[:used], places[:used], bets[:used], starts_post[:used], counts
+    return inputs[:used], places[:used], bets[:used], counts
 
 
 @inline
@@ -118,45 +117,36 @@ def _fill(
     tokens: Any, lexicon: Any, first: int, start: int, tables: Any, contexts: Any, links: Any, scored: Any
 ) -> int:
     """Writes one text's scored tokens, and returns their number. `tables` find the last of a context or piece."""
-    (latest, last_met), (inputs, places, bets, starts) = tables, scored
+    (latest, last_met), (inputs, places, bets) = tables, scored
     entries, mask, novelty_stakes, known_stake, early_stake, last_bet, _ = lexicon
     # For each token: the last one before it that had the same context, the count of those, and its piece.
     earlier, repeats, pieces = links[0], links[1], links[2]
-    context, idle, stake, post, post_is_new, count = _NO_CONTEXT & mask, 0, entries[-1].next_stake, 0, False, 0
+    context, idle, stake, count = _NO_CONTEXT & mask, 0, entries[-1].next_stake, 0
     slot = _slot_of(context, latest, contexts)
     for index in range(len(tokens)):
         entry = _entry_of(entries, tokens[index])
-        piece = NO_TOKEN if tokens[index] == NO_TOKEN else entry.piece
+        piece = entry.piece
         if piece == BLANK:
             context, idle = _following(context, idle, entry, mask)
             slot = _slot_of(context, latest, contexts)
             continue
         earlier[index], contexts[index], pieces[index], latest[slot] = latest[slot], context, piece, index
-        if piece == NO_TOKEN:
-            context, idle, stake, post, post_is_new = _NO_CONTEXT & mask, 0, entries[-1].next_stake, index + 1, True
-            slot, repeats[index] = _slot_of(context, latest, contexts), 0
-            continue
         seen, repeat = earlier[index], 0
-        while seen >= max(index - MEMORY, post):
+        while seen >= max(index - MEMORY, 0):
             repeat, seen = repeat + 1, earlier[seen]
         context, idle = _following(context, idle, entry, mask)
         slot = _slot_of(context, latest, contexts)
         reach, seen, repeats[index] = max(index - REACH * BLOCK, 0), earlier[index], repeat
         novelty, used = OUTCOME_SEEN if latest[slot] > reach else NEW, False
         while seen >= reach and not used:
-            same = pieces[seen] == piece
-            novelty = STEP_SEEN if same else novelty
-            # One text marks a context once. Two posts may both mark it, but the same piece counts once.
-            used, seen = repeats[seen] == repeat and (same or seen >= post), earlier[seen]
-        if not used:
-            if first + index >= start:
-                at = np.uint64(count)
-                inputs[at, 0], inputs[at, 1] = contexts[index], np.uint64(piece) | np.uint64(256 * repeat << 32)
-                known, early = last_met[piece % _PIECE_SLOTS] >= reach, index < post + EARLY_TOKENS
-                bet = entry.stake + stake + novelty_stakes[novelty] + known * known_stake + early * early_stake
-                bets[at] = min(max(bet, 0), last_bet)
-                places[at], starts[at] = first + index, post_is_new
-                count += 1
-            post_is_new = False
+            novelty = STEP_SEEN if pieces[seen] == piece else novelty
+            used, seen = repeats[seen] == repeat, earlier[seen]  # a text marks each context once
+        if not used and first + index >= start:
+            at = np.uint64(count)
+            inputs[at, 0], inputs[at, 1] = contexts[index], np.uint64(piece) | np.uint64(256 * repeat << 32)
+            known, early = last_met[piece % _PIECE_SLOTS] >= reach, index < EARLY_TOKENS
+            bet = entry.stake + stake + novelty_stakes[novelty] + known * known_stake + early * early_stake
+            bets[at], places[at] = min(max(bet, 0), last_bet), first + index
+            count += 1
         stake, last_met[piece % _PIECE_SLOTS] = entry.next_stake, index
     return count

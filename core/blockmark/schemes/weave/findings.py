@@ -94,7 +94,7 @@ def locate(keyed: Any, terms: Any, change: int, leader: Any, limits: Any, closes
     In the second result, bit k is set if the k-th block from the last touches the span and supports that.
     """
     low, high = limits
-    all_places, bets, _, symbols, rows, run_ratios, opening = keyed
+    all_places, bets, symbols, rows, run_ratios, opening = keyed
     first, opening_densities = np.searchsorted(all_places, low), terms.opening_densities
     places = all_places[first : np.searchsorted(all_places, high)]
     ratios = np.empty(len(places), np.float32)

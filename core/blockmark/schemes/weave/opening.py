@@ -1,8 +1,8 @@
 """Weighs the case that a text has an opening: a stretch whose tokens say only that it is marked.
 
-A *path* may start at any token. Its weight is its prior, times the density of each of its tokens' numbers. In a pool
-it may also pass over a post. The paths that start within one epoch end with the next, so none meets a keyed number
-twice, and their summed weight is a supermartingale.
+A *path* may start at any token. Its weight is its prior, times the density of each of its tokens' numbers. The paths
+that start within one epoch end with the next, so none meets a keyed number twice, and their summed weight is a
+supermartingale.
 """
 
 from typing import Any
@@ -15,8 +15,6 @@ from blockmark.schemes.weave.contexts import BLOCK, REACH
 EPOCH = REACH // 2
 """In blocks."""
 FIRST_TOKEN_PRIOR = 0.6
-# The prior that an author's next post is not marked.
-_PASSED_OVER = 0.1
 # The id may begin where the paths' weight first reaches this, or e times more, and so on.
 _FIRST_LEVEL = 20.0
 _CAP = 1e100
@@ -48,24 +46,22 @@ def first_epoch(block: int) -> int:
 def follow_opening(keyed: Any, terms: Any, base: int, blocks: int) -> Any:
     """Returns a BLOCK_OF_OPENING for each block from `base` up to `blocks`. `keyed` starts with `first_epoch(base)`."""
     found = np.zeros(blocks - base, BLOCK_OF_OPENING)
-    places, bets, starts_post, _, _, _, numbers = keyed
+    places, bets, _, _, _, numbers = keyed
     densities, run_densities = terms.opening_densities, terms.densities
     for epoch in range(first_epoch(base), -(-blocks // EPOCH) if terms.opening_share else 0):
-        index, weight, passing = np.searchsorted(places, epoch * EPOCH * BLOCK), 0.0, 0.0
+        index, weight = np.searchsorted(places, epoch * EPOCH * BLOCK), 0.0
         leading, level, next_level = 0.0, 0, _FIRST_LEVEL
         for block in range(epoch * EPOCH, min((epoch + 2) * EPOCH, blocks)):
             prior = start_prior(block) if block < (epoch + 1) * EPOCH else 0.0
             highest, lead, change = 0.0, 0.0, 0
             while index < len(places) and places[np.uint64(index)] < (block + 1) * BLOCK:
                 at = np.uint64(index)
-                if starts_post[at]:
-                    weight, passing = (1 - _PASSED_OVER) * (weight + passing), _PASSED_OVER * (weight + passing)
                 starting = FIRST_TOKEN_PRIOR if epoch == index == 0 else prior
                 if index and places[at] == places[at - np.uint64(1)]:  # a second look's rival is no place to start
                     starting = 0.0
                 weight = min((weight + starting) * densities[bets[at], numbers[at]], _CAP)
                 leading = min((leading + starting) * run_densities[bets[at], numbers[at]], _CAP)
-                highest, index = max(highest, weight + passing), index + 1
+                highest, index = max(highest, weight), index + 1
                 if leading >= next_level:
                     lead, change = 0.0, places[at] + 1
                 while leading >= next_level:

@@ -39,7 +39,7 @@ class Numbers(NamedTuple):
     """Its number for the opening, which is the same under every id."""
 
 
-Scored = tuple[NDArray[np.uint64], NDArray[np.int64], NDArray[np.uint16], NDArray[np.bool_], NDArray[np.int64]]
+Scored = tuple[NDArray[np.uint64], NDArray[np.int64], NDArray[np.uint16], NDArray[np.int64]]
 
 
 class Pattern(abc.ABC):
@@ -53,6 +53,15 @@ class Pattern(abc.ABC):
     """Whether its tokens are those of the plain reading."""
     cautious_spans: bool
     """Whether a span's start needs more support than being the likeliest one."""
+    table: NDArray[np.uint8]
+    """The one that all tokens take their numbers from. It is empty if each has its own."""
+
+    def __init__(self, secret: bytes) -> None:
+        self._hasher = BlockCipher(secret, "weave/pool")
+
+    def hashes(self, inputs: NDArray[np.uint64]) -> NDArray[np.uint16]:
+        """Tokens with the same numbers have the same hash, which says nothing of those numbers."""
+        return np.frombuffer(self._hasher.encrypt(inputs), np.uint16)[::8].copy()
 
     @abc.abstractmethod
     def numbers(self, inputs: NDArray[np.uint64]) -> Numbers:
@@ -69,15 +78,15 @@ class Pattern(abc.ABC):
         """Returns the scored tokens of some texts, and each text's bounds among them. See `scored_tokens`."""
         # Numba would compile its kernels again for an array that cannot be written to.
         writable = tokens if tokens.flags.writeable else tokens.copy()
-        inputs, places, bets, starts_post, own_bounds = self.scored(writable, bounds, first, start)
-        numbers = self.numbers(inputs)
-        return Keyed(
-            places, bets, starts_post, numbers.symbols, *self._ratios(numbers, bets), numbers.opening
-        ), own_bounds
+        inputs, places, bets, own_bounds = self.scored(writable, bounds, first, start)
+        return self.keyed_by(self.numbers(inputs), places, bets), own_bounds
+
+    def keyed_by(self, numbers: Numbers, places: NDArray[np.int64], bets: NDArray[np.uint16]) -> Keyed:
+        return Keyed(places, bets, numbers.symbols, *self._ratios(numbers, bets), numbers.opening)
 
     def advised(self, tokens: Tokens, advice: Advice) -> tuple[Keyed, NDArray[np.float32]]:
         """Returns the scored tokens of one text, each followed by its rivals, and the densities of their bets."""
-        inputs, places, usual, starts_post, _ = self.scored(tokens.copy(), np.array([0, len(tokens)]), 0, 0)
+        inputs, places, usual, _ = self.scored(tokens.copy(), np.array([0, len(tokens)]), 0, 0)
         features = own_features(advice.forecast[places], self.opening_bets.shares[usual])
         chances = advice.rival_chances[places]
         winners, ranks = np.nonzero((chances >= LEAST_RIVAL) & self.reads_pieces)
@@ -90,8 +99,7 @@ class Pattern(abc.ABC):
         densities = np.vstack([own_bets(features).densities, against.densities])[order]
         numbers, bets = self.numbers(np.vstack([inputs, rival_inputs])[order]), np.arange(len(order), dtype=np.uint16)
         rows, ratios = _ratios_of(numbers.table, numbers.rows, bets, densities, self.code.sizes[-1])
-        starts = np.append(starts_post, np.zeros(len(winners), np.bool_))[order]
-        return Keyed(places[tokens_of[order]], bets, starts, numbers.symbols, rows, ratios, numbers.opening), densities
+        return Keyed(places[tokens_of[order]], bets, numbers.symbols, rows, ratios, numbers.opening), densities
 
     def _ratios(self, numbers: Numbers, bets: NDArray[np.uint16]) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
         """Returns the `rows` and `ratios` of a Keyed."""
@@ -125,6 +133,8 @@ class Pattern1(Pattern):
     has_opening, reads_pieces, cautious_spans = False, False, False
 
     def __init__(self, secret: bytes, tokenizer: Tokenizer, payload_bits: int) -> None:
+        super().__init__(secret)
+        self.table = np.empty(0, np.uint8)
         self.code = Code(secret, payload_bits, symbol_bits=6, checks=1)
         self.lexicon, self.bets, self.opening_bets = lexicons.of_tokens(tokenizer), bets_1.BETS, bets_1.BETS
         self.cipher = BlockCipher(secret, "weave/pattern")
@@ -143,6 +153,7 @@ class Pattern2(Pattern):
     def __init__(
         self, secret: bytes, tokenizer: Tokenizer, payload_bits: int, salt_bits: int, *, opening: bool
     ) -> None:
+        super().__init__(secret)
         self.code = Code(secret, payload_bits, symbol_bits=MAX_SYMBOL_BITS, checks=2, salt_bits=salt_bits)
         self.lexicon, (self.opening_bets, self.bets) = lexicons.of_pieces(tokenizer), fitted_bets()
         self.has_opening = opening

@@ -35,7 +35,7 @@ def start_prior(block: int) -> float:
 @tight_loop
 def _multiply(factors: Any, keyed: Any, first: int, end: int) -> int:
     """Multiplies each symbol's values by the tokens from index `first` up to place `end`. Returns the next index."""
-    places, _, _, symbols, rows, ratios, _ = keyed
+    places, _, symbols, rows, ratios, _ = keyed
     index = np.uint64(first)
     while index < len(places) and places[index] < end:
         symbol, row = symbols[index], np.uint64(rows[index])

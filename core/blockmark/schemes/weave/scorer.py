@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from blockmark.schemes.base import (
     BLIND_SHARE,
     BLOCK_MAP_LENGTH,
-    NO_TOKEN,
     Advice,
     Question,
     Reading,
@@ -29,7 +28,6 @@ from blockmark.schemes.weave.opening import EPOCH, first_epoch
 from blockmark.schemes.weave.pattern import Pattern
 from blockmark.schemes.weave.runs import FIRST_BLOCK_PRIOR
 from blockmark.schemes.weave.terms import HOPELESS, LAST_LOOK_SHARE, Keyed, Terms
-from blockmark.text.tokenizer import Tokens
 
 # Spans and blocks are credited only above this evidence.
 SUPPORTED = 1e4
@@ -69,39 +67,29 @@ class _State(msgspec.Struct, array_like=True):
         return Tally(*before, symbols, self.confidence, *after, self.opening)
 
 
-class _Pool(msgspec.Struct, array_like=True):
-    """Posts are read as one stream, in which each starts with no context.
-
-    So a repost or a signature counts once within any run, and a run may start after any amount of history.
-    """
-
-    state: _State = msgspec.field(default_factory=_State)
-    first: int = 0
-    recent: bytes = b""
-    tokens: int = 0
-
-
 class WeaveScorer:
     block_length = BLOCK
 
     def __init__(self, pattern: Pattern, question: Question) -> None:
-        self._pattern, self._threshold, code = pattern, question.threshold, pattern.code
+        self.pattern, self._threshold, code = pattern, question.threshold, pattern.code
         self._blind = self._terms = pattern.terms(enough=min(SUPPORTED, question.threshold / 2))
         if question.issued is not None:
             self._terms = self._terms._replace(listed=code.packed_symbols(question.issued.below(code.payload_count)))
         self._has_halves = len(self._terms.listed) > 0 or question.list_lost
         if self._has_halves:
             self._terms = self._terms._replace(blind_share=BLIND_SHARE, list_share=1 - BLIND_SHARE)
+        self.gain_nats = math.log(code.payload_count / (len(self._terms.listed) or code.payload_count))
+        """The most that the list can add to a text's evidence."""
         self._last_look = last_look_for(pattern.opening_bets) if pattern.has_opening else None
         # It must not refer to `self`: that cycle would keep a replaced list in memory.
         self._payload_of = functools.lru_cache(1 << 16)(lambda symbols: code.payloads_of([symbols])[0])
         self.shortest = self._shortest()
         self.read_whole(_alone(Window.of_tokens(np.zeros(1, np.uint32))))  # loads the kernels
-        self.pool(b"", np.zeros(1, np.uint32), list_share=1.0)
+        self.read(b"", Window.of_tokens(np.zeros(1, np.uint32)), final=True)
 
     def _shortest(self) -> int:
         """Returns the tokens that a flawless mark needs, with the highest stakes on all of them."""
-        terms, count = self._terms, self._pattern.code.payload_count
+        terms, count = self._terms, self.pattern.code.payload_count
         payload_prior = BLIND_SHARE / count + (1 - BLIND_SHARE) / (len(terms.listed) or count)
         prior = terms.opening_share or payload_prior / len(terms.masks)
         return math.ceil(math.log(self._threshold / prior / FIRST_BLOCK_PRIOR, terms.opening_densities.max()))
@@ -116,20 +104,29 @@ class WeaveScorer:
                 last += 1
             else:
                 own = bounds[first : last + 1] - bounds[first]
-                keyed, scored = self._pattern.keyed(texts.tokens[bounds[first] : bounds[last]], own)
+                keyed, scored = self.pattern.keyed(texts.tokens[bounds[first] : bounds[last]], own)
                 readings |= self._read_texts(texts, first, np.diff(own), keyed, scored, self._terms, self._last_look)
             first = last
         return readings
 
     def read_advised(self, window: Window, advice: Advice) -> Reading:
         texts = _alone(window)
-        keyed, densities = self._pattern.advised(window.tokens, advice)
+        keyed, densities = self.pattern.advised(window.tokens, advice)
         scored = np.array([0, len(keyed.places)])
         terms = self._terms._replace(densities=densities, opening_densities=densities)
         found = dict(
             self._read_texts(texts, 0, texts.bounds[1:], keyed, scored, terms, self._last_look and LastLook(densities))
         )
         return found.get(0) or Reading(len(window.tokens), 0.0, len(window.tokens) // BLOCK)
+
+    def read_id(self, keyed: Keyed, list_share: float) -> Reading:
+        """Weighs only whether some tokens carry an id, with all of alpha and this share of the lists' half of it."""
+        count = len(keyed.places)
+        terms = self._terms._replace(
+            list_share=self._terms.list_share * list_share, opening_share=0.0, lead_share=0.0, run_share=1.0
+        )
+        texts = _alone(Window.of_tokens(np.zeros(count, np.uint32)))
+        return dict(self._read_texts(texts, 0, texts.bounds[1:], keyed, texts.bounds, terms, None)).get(0) or Reading()
 
     def _read_texts(
         self,
@@ -154,7 +151,7 @@ class WeaveScorer:
             blind_tallies = look_at_texts(keyed, bounds, lengths, chosen, self._blind_like(terms))[0]
             blind = list(map(Tally._make, blind_tallies[notable].tolist()))
         named = [tally.symbols for tally in (*own, *blind) if tally and tally.confidence]
-        payloads = dict(zip(named, self._pattern.code.payloads_of(named), strict=True)) if len(named) > 2 else None
+        payloads = dict(zip(named, self.pattern.code.payloads_of(named), strict=True)) if len(named) > 2 else None
         payload_of = payloads.__getitem__ if payloads else self._payload_of
         spans, span_bounds, counts = spans.tolist(), span_bounds.tolist(), lengths.tolist()
         for text, tally, its_blind in zip(notable.tolist(), own, blind, strict=True):
@@ -171,34 +168,13 @@ class WeaveScorer:
         # The last block is looked at again if the text ends with it.
         return readings, msgspec.msgpack.encode(known), self._first_needed(known.blocks - 1)
 
-    def pool(self, state: bytes, post: Tokens, list_share: float) -> tuple[Reading, bytes]:
-        pool = msgspec.msgpack.decode(state, type=_Pool) if state else _Pool()
-        joined = pool.recent + np.append(post, NO_TOKEN).astype("<u4").tobytes()
-        window = Window.of_tokens(np.frombuffer(joined, "<u4"), pool.first)
-        # A pool never ends, so its openings have the last look's share too.
-        terms = self._terms._replace(
-            list_share=self._terms.list_share * list_share,
-            opening_share=self._terms.opening_share + (LAST_LOOK_SHARE if self._last_look else 0.0),
-        )
-        (reading,), pool.state = self._read(pool.state, window, terms, final=True)
-        first = self._first_needed(pool.state.blocks - 1)
-        pool.first, pool.recent, pool.tokens = first, joined[4 * (first - pool.first) :], pool.tokens + len(post)
-        return msgspec.structs.replace(reading, tokens=pool.tokens), msgspec.msgpack.encode(pool)
-
-    def pooled(self, state: bytes) -> Reading:
-        pool = msgspec.msgpack.decode(state, type=_Pool)
-        known, tokens = pool.state, pool.first + len(pool.recent) // 4
-        blind = known.blind.tally if known.blind else None
-        reading = self._reading(known.tally, blind, tokens, known.spans, self._payload_of)
-        return msgspec.structs.replace(reading, tokens=pool.tokens)
-
     def _first_scored(self, look: int) -> int:
         """Returns the first token that a look weighs: that of its longest run, or of the opening before that."""
         block = max(look + 1 - REACH, 0)
-        return BLOCK * (first_epoch(block) * EPOCH if self._pattern.has_opening else block)
+        return BLOCK * (first_epoch(block) * EPOCH if self.pattern.has_opening else block)
 
     def _first_needed(self, look: int) -> int:
-        return max(self._first_scored(look) - history_of(self._pattern.lexicon), 0)
+        return max(self._first_scored(look) - history_of(self.pattern.lexicon), 0)
 
     def _read(
         self,
@@ -212,7 +188,6 @@ class WeaveScorer:
     ) -> tuple[list[Reading], _State]:
         """Returns a reading for each new block if `each_block`, a last one if `final`, and the new state."""
         tally, spans = state.tally, state.spans
-        # A pool may have been blind until now.
         blind = (state.blind or state).tally if self._has_halves else None
         total = window.first + len(window.tokens)
         goal, end, readings = total if final else total // BLOCK * BLOCK, 0, []
@@ -221,7 +196,7 @@ class WeaveScorer:
             first_look = min(tally.blocks, (goal - 1) // BLOCK)
             first, end = self._first_needed(first_look), min((first_look + _LOOKS_AT_ONCE) * BLOCK, goal)
             tokens = window.tokens[first - window.first : end - window.first]
-            keyed, bounds = self._pattern.keyed(
+            keyed, bounds = self.pattern.keyed(
                 tokens, np.array([0, len(tokens)]), first, self._first_scored(first_look)
             )
             closes = final and end == total

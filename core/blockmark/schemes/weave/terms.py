@@ -22,8 +22,6 @@ class Keyed(NamedTuple):
 
     places: NDArray[np.int64]
     bets: NDArray[np.uint16]
-    starts_post: NDArray[np.bool_]
-    """Whether it is the first scored token of a pool's next post."""
     symbols: NDArray[np.uint8]
     rows: NDArray[np.int64]
     ratios: NDArray[np.float32]
@@ -69,6 +67,6 @@ def rows_of(terms: Any) -> float:
 
 @inline
 def part_of(keyed: Any, low: int, high: int) -> Any:
-    places, bets, starts_post, symbols, rows, ratios, opening = keyed
+    places, bets, symbols, rows, ratios, opening = keyed
     own = slice(low, high)
-    return Keyed(places[own], bets[own], starts_post[own], symbols[own], rows[own], ratios, opening[own])
+    return Keyed(places[own], bets[own], symbols[own], rows[own], ratios, opening[own])

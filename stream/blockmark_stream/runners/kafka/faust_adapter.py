@@ -1,13 +1,11 @@
 """The Faust app, and the only place that uses private names of Faust and aiokafka.
 
-Faust manages the group, assigns each partition with its changelog, and restores the tables. But it hands an agent one
-record at a time, at about 200 microseconds each, and acknowledges a record whose agent fails. So the processor takes
-whole fetches from Faust's consumer instead, and commits them itself.
+Faust manages the group, and assigns the partitions. But it hands an agent one record at a time, at about 200
+microseconds each, and acknowledges a record whose agent fails. So the processor takes whole fetches from Faust's
+consumer instead, and commits them itself.
 """
 
-import functools
 import inspect
-from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable
 from importlib.metadata import version
 from typing import Any, Protocol
@@ -16,20 +14,16 @@ import aiokafka
 import faust
 import mode
 from aiokafka.consumer.group_coordinator import GroupCoordinator
-from faust.stores.memory import Store
 from faust.transport.drivers import aiokafka as driver
 
 from blockmark import ConfigError
 from blockmark_stream.broker.connection import Broker
-from blockmark_stream.broker.topics import MAX_MESSAGE_BYTES, changelog_of
-from blockmark_stream.records.subjects import Kind
-from blockmark_stream.runners.kafka.changelog import Changelog
+from blockmark_stream.broker.topics import MAX_MESSAGE_BYTES
 
 # An override of a method that has been renamed would never be called, and nothing would say so. For `_settings_auth`,
 # that would drop the producer's TLS.
 PRIVATE_NAMES: dict[Any, tuple[str, ...]] = {
     faust.App: ("_create_directories", "_new_producer_transport", "_new_transport", "_stop_fetcher"),
-    faust.Table: ("_new_store",),
     mode.Service: ("_crash_reason",),
     driver.Consumer: ("_getmany", "_new_consumer_thread", "_thread", "verify_event_path"),
     driver.AIOKafkaConsumerThread: ("_create_worker_consumer", "_ensure_consumer"),
@@ -48,14 +42,11 @@ Records = dict[Any, list[Any]]
 
 
 class Handler(Protocol):
-    async def poll(self, fetch: Callable[[], Awaitable[Records]]) -> Records:
-        """Takes the source topics' records out of a fetch, and returns the changelogs' for Faust."""
+    async def poll(self, fetch: Callable[[], Awaitable[Records]]) -> None: ...
 
     async def on_revoked(self) -> None: ...
 
     def on_assigned(self, partitions: Iterable[Any]) -> None: ...
-
-    def on_restored(self, changelog: Changelog, message: Any) -> None: ...
 
 
 def check_private_names() -> None:
@@ -106,9 +97,9 @@ class _Consumer(driver.Consumer):
 
     async def _getmany(self, active_partitions: set[Any], timeout: float) -> Records:
         handler: Handler = self.app.handler
-        # A copy, because a rebalance empties Faust's set, and aiokafka takes an empty one for "all". A fetch
-        # in flight would then swallow changelog records, and the restore would wait for them for ever.
-        return await handler.poll(lambda: self._thread.getmany(set(active_partitions) or _NOTHING, _FETCH_SECONDS))
+        # A copy, because a rebalance empties Faust's set, and aiokafka takes an empty one for "all".
+        await handler.poll(lambda: self._thread.getmany(set(active_partitions) or _NOTHING, _FETCH_SECONDS))
+        return {}
 
     async def on_partitions_revoked(self, revoked: set[Any]) -> None:
         await self.app.handler.on_revoked()
@@ -133,43 +124,14 @@ class _Transport(driver.Transport):
     Producer = _Producer
 
 
-class _Store(Store):
-    """Passes one source topic's changelog on to the processor. Writes reach it through the processor's checkpoint."""
-
-    @property
-    def _changelogs(self) -> defaultdict[int, Changelog]:
-        changelogs: defaultdict[int, Changelog] = self.app.changelogs[self.table.name]
-        return changelogs
-
-    def apply_changelog_batch(self, batch: Iterable[Any], to_key: object, to_value: object) -> None:
-        for event in batch:
-            self.app.handler.on_restored(self._changelogs[event.message.partition], event.message)
-
-    def persisted_offset(self, tp: Any) -> int | None:
-        """Lets Faust skip the changelog of a partition that stays with us through a rebalance."""
-        return self._changelogs[tp.partition].last_offset
-
-    async def on_rebalance(self, assigned: set[Any], *_: object) -> None:
-        kept = {tp.partition for tp in assigned if tp.topic == self.table.changelog_topic_name}
-        for partition in self._changelogs.keys() - kept:
-            del self._changelogs[partition]
-
-
-class _Table(faust.Table):
-    def _new_store(self) -> _Store:
-        return _Store("memory://", self.app, self, loop=self.loop)
-
-
 class App(faust.App):
     def __init__(self, broker: Broker, group: str, sources: Iterable[str], handler: Handler) -> None:
         super().__init__(
             group,
             broker=[f"kafka://{server}" for server in broker.servers],
-            Table=_Table,
-            web_enabled=False,  # it would serve the tables to anyone
+            web_enabled=False,
             topic_allow_declare=False,
             topic_disable_leader=True,
-            table_standby_replicas=0,
             broker_session_timeout=SESSION_SECONDS * 6,  # only how long Faust waits before it logs a trace
             producer_max_request_size=MAX_MESSAGE_BYTES,
             producer_max_batch_size=1 << 18,
@@ -178,16 +140,9 @@ class App(faust.App):
             value_serializer="raw",
         )
         self.broker, self.handler = broker, handler
-        self.changelogs: dict[str, defaultdict[int, Changelog]] = {}
-        """By source topic and partition."""
         # Faust subscribes to a topic only while something else refers to it.
         self._sources = [self.topic(source, acks=False) for source in sources]
         for topic in self._sources:
-            source = topic.get_topic_name()
-            changelog = self.topic(changelog_of(broker, group, source), acks=False, allow_empty=True, maxsize=1 << 17)
-            kind: Kind = "author" if source == broker.topic("authors") else "post"
-            self.changelogs[source] = defaultdict(functools.partial(Changelog, kind))
-            self.Table(source, changelog_topic=changelog)
             self.topics.add(topic)
 
     def _new_transport(self) -> _Transport:
@@ -196,7 +151,7 @@ class App(faust.App):
     _new_producer_transport = _new_transport
 
     def _create_directories(self) -> None:
-        """Nothing is kept on disk."""
+        """Faust keeps nothing on disk."""
 
     @property
     def failure(self) -> BaseException | None:

@@ -15,13 +15,16 @@ from blockmark_stream.alerts.database import Database
 from blockmark_stream.alerts.retention import Retention
 from blockmark_stream.alerts.store import Entry
 from blockmark_stream.broker.connection import Broker
-from blockmark_stream.broker.records import INDEX_BITS, SOURCE_HEADER, pack, read_events
-from blockmark_stream.records.events import AuthorPost, Event, Rejection
+from blockmark_stream.broker.records import INDEX_BITS, headers_of, pack, read_events, read_published
+from blockmark_stream.records.events import Event, Rejection
 from blockmark_stream.records.fields import Fields
 from blockmark_stream.records.json_values import decode_record, elements
 from blockmark_stream.records.subjects import Subject
-from blockmark_stream.records.updates import Erasure, Update, encode, from_json
+from blockmark_stream.records.updates import Erasure, Update, encode
+from blockmark_stream.runners.kafka.notices import erasure_record
 from blockmark_stream.runners.kafka.processor import Processor
+from blockmark_stream.runners.kafka.publisher import Headers
+from blockmark_stream.runners.kafka.side_reader import new_consumer
 from blockmark_stream.runners.live import QUICK_BYTES, LiveStep, aside_unless
 from blockmark_stream.web.backend import Acknowledgement, Backend, joined
 from blockmark_stream.web.guard import RefusalError
@@ -29,8 +32,6 @@ from blockmark_stream.web.guard import RefusalError
 _SEND_SECONDS = 10
 _TEXT_SECONDS = 3
 _RECORDS_PER_TURN = 500
-# A request needs several turns of the event loop, which it shares with the processor.
-_SENDS_BESIDE_REQUESTS = 100
 # An update takes about this much of the store, which bounds how far back it is worth reading.
 _ROW_BYTES = 600
 
@@ -40,11 +41,16 @@ _Outgoing = tuple[str, bytes, bytes | None, int | None]
 
 class Follower(Backend):
     def __init__(
-        self, step: LiveStep, fields: Fields, retention: Retention, broker: Broker, processor: Processor
+        self,
+        step: LiveStep,
+        fields: Fields,
+        database: Database,
+        retention: Retention,
+        broker: Broker,
+        processor: Processor,
     ) -> None:
-        super().__init__(step, fields, Database(None), retention)
+        super().__init__(step, fields, database, retention)
         self._broker, self._processor = broker, processor
-        processor.sends_at_once = _SENDS_BESIDE_REQUESTS
         self._consumer: Any = None
         self._unstored: list[Any] = []
         """Records that were fetched, and wait for their turn or for room on the disk."""
@@ -55,7 +61,7 @@ class Follower(Backend):
 
     @property
     def _reads_events(self) -> bool:
-        return self._broker.topic("events") in self._processor.app.changelogs
+        return self._broker.topic("events") in self._processor.layout.sources
 
     async def submit(self, body: bytes, origin: str) -> Acknowledgement:
         if not self._reads_events:
@@ -71,52 +77,44 @@ class Follower(Backend):
             records = elements(decode_record(body), origin)
         except InputError as error:
             return [], Acknowledgement(rejections=[Rejection.of(error, origin)])
+        topic = self._broker.topic("events")
+        # After the broker has refused one record, the producer could write nothing more to its partition.
+        limit = self._processor.layout.sources[topic].topic.largest_record
         for record, place in records:
             event = self.fields.event(record, place)
             if isinstance(event, Rejection):
                 rejections.append(event)
+            elif len(encoded := encode(record | {self.fields.id: event.name})) > limit:
+                message = f"it exceeds the limit of {limit} bytes that the max.message.bytes of {topic} leaves"
+                rejections.append(Rejection("too_large", message, place, event.name))
             else:
-                events.append((event, encode(record | {self.fields.id: event.name})))
-        topic = self._broker.topic("events")
+                events.append((event, encoded))
         return [(topic, value, key, None) for key, value in pack(events)], Acknowledgement(len(events), [], rejections)
 
     async def erase(self, subject: Subject) -> None:
-        topic, key, erasure = self._broker.topic, subject.name.encode(), Erasure(subject)
-        if subject.kind == "author":
-            await self._send([(topic("authors"), encode(AuthorPost(subject.name, None)), key, None)])
-        else:
-            # To every partition, because we cannot know which partitioner the stream's producer uses.
-            partitions = await self._sender().partitions_for(topic("events")) if self._reads_events else []
-            deletion = encode({self.fields.id: subject.name, "deleted": True})
-            to_processors = [(topic("events"), deletion, key, number) for number in partitions]
-            await self._send([(topic("updates"), erasure.to_json(), key, None), *to_processors])
-        await self.call(self._keep, [Entry(erasure, erasure.to_json(), time.time())], adds=False)
+        """Every processor reads the notice, and erases what it holds from before."""
+        notice, value = erasure_record(subject)
+        (stored,) = await self._send([(self._broker.topic("notices"), value, notice, 0)])
+        erasure = Erasure(subject, stored.timestamp / 1000)
+        body, headers = erasure.to_json(), headers_of(erasure, "", 0)
+        await self._send([(self._broker.topic("updates"), body, subject.name.encode(), None)], headers)
+        await self.call(self._keep, [Entry(erasure, body, time.time())], adds=False)
 
     def _sender(self) -> Any:
         if not self._processor.app.producer.started:
             raise RefusalError(503, "unavailable", "the service is still connecting to the broker")
         return self._processor.app.sender
 
-    async def _send(self, records: Sequence[_Outgoing]) -> None:
+    async def _send(self, records: Sequence[_Outgoing], headers: Headers = None) -> list[Any]:
         try:
             async with asyncio.timeout(_SEND_SECONDS):
-                for sent in [await self._sender().send(*record) for record in records]:
-                    await asyncio.shield(sent)
+                sent = [await self._sender().send(*record, headers=headers) for record in records]
+                return [await asyncio.shield(one) for one in sent]
         except (KafkaError, TimeoutError) as error:
             raise RefusalError(503, "unavailable", f"the broker did not confirm the events: {error!r}") from None
 
-    def _new_consumer(self) -> Any:
-        settings = self._broker.settings(
-            aiokafka.AIOKafkaConsumer,
-            isolation_level="read_committed",
-            auto_offset_reset="earliest",
-            fetch_max_wait_ms=200,
-            enable_auto_commit=False,
-        )
-        return aiokafka.AIOKafkaConsumer(**settings)
-
     async def _start_following(self) -> Any:
-        consumer = self._new_consumer()
+        consumer = new_consumer(self._broker)
         consumer.subscribe([self._broker.topic("updates"), self._broker.topic("alerts")])
         await consumer.start()
         partitions = list(consumer.assignment())
@@ -149,8 +147,8 @@ class Follower(Backend):
         for record in records:
             # Anything that is not ours on these topics is passed over.
             with contextlib.suppress(ValueError, TypeError, RecursionError):
-                source = next((value.decode() for name, value in record.headers if name == SOURCE_HEADER), None)
-                entries.append(Entry(from_json(record.value), record.value, record.timestamp / 1000, source))
+                published, source = read_published(record)
+                entries.append(Entry(published, record.value, record.timestamp / 1000, source))
         self._keep(entries)
         self._make_room()
 
@@ -159,7 +157,7 @@ class Follower(Backend):
         if source is None:
             return None
         topic, partition, first, last = msgspec.json.decode(source)
-        tp, pieces, consumer = aiokafka.TopicPartition(topic, partition), dict[int, str](), self._new_consumer()
+        tp, pieces, consumer = aiokafka.TopicPartition(topic, partition), dict[int, str](), new_consumer(self._broker)
         try:
             async with asyncio.timeout(_TEXT_SECONDS):
                 await consumer.start()

@@ -1,0 +1,29 @@
+"""Remembers deletions, so that events which are older, and come late or again from a log, bring nothing back."""
+
+import math
+from collections import OrderedDict
+
+from blockmark_stream.records.subjects import Subject
+
+
+class Erasures:
+    def __init__(self, most: float = math.inf) -> None:
+        """Beyond the `most`, the first are forgotten."""
+        self._most = most
+        self._stamps: OrderedDict[Subject, float] = OrderedDict()
+        self.latest = -math.inf
+        """No later event is covered, which is quicker to check."""
+
+    def add(self, subject: Subject, stamp: float) -> None:
+        self._stamps[subject] = max(stamp, self._stamps.get(subject, stamp))
+        self.latest = max(self.latest, stamp)
+        if len(self._stamps) > self._most:
+            self._stamps.popitem(last=False)
+
+    def stamp_of(self, subject: Subject) -> float:
+        return self._stamps.get(subject, -math.inf)
+
+    def covers(self, stamp: float, post: str, author: str | None) -> bool:
+        """Tells whether an event with this timestamp came before a deletion of its post or its author."""
+        subjects = [Subject("post", post), *([] if author is None else [Subject("author", author)])]
+        return any(stamp <= self.stamp_of(subject) for subject in subjects)
