@@ -122,9 +122,12 @@ def authors(data):
     rng = random.Random(0)
     for key, own in itertools.groupby(made, lambda one: one["key"]):
         posts = [text_of(one, 20) for one in own]
-        rng.shuffle(posts)
-        flagged += [pooled(detector(key, "posts"), posts[at : at + 5]) for at in range(0, len(posts) - 4, 5)]
-    print(f"Of {len(flagged)} authors with five 20-token posts each, {found(flagged).sum()} are found.\n")
+        flagged += [pooled(detector(key, "posts"), rng.sample(posts, 5)) for _ in range(200)]
+    by_key = found(flagged).reshape(-1, 200)
+    print(
+        f"Of {by_key.size} authors with five 20-token posts each, drawn from {len(made)}, {by_key.mean():.3f} are found."
+    )
+    print(f"Under the keys that the pools' constants were not chosen on, {by_key[1::2].mean():.3f} are.\n")
 
 
 def variety(data):

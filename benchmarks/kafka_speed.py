@@ -161,7 +161,7 @@ def main():
     parser.add_argument("--only", choices=parts, action="append")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name, LocalKafka(Path(name) / "kafka") as kafka:
-        corpus.keyring("kafka").save(Path(name) / "keys.json")
+        corpus.keyring("kafka", "weave").save(Path(name) / "keys.json")
         for part in options.only or parts:
             parts[part](kafka, Path(name), options.data)
 

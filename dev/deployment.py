@@ -129,10 +129,10 @@ class Deployment(contextlib.ExitStack):
 
         return wait_until(enough, f"{count} final results", seconds)
 
-    def detect(self, events, *options):
+    def detect(self, events):
         """Every update that `blockmark detect` makes of these events."""
         lines = "".join(json.dumps(event) + "\n" for event in events).encode()
-        command = [BLOCKMARK, "detect", "--keys", self.keys, "--updates", "--format", "jsonl", *options, "-"]
+        command = [BLOCKMARK, "detect", "--keys", self.keys, "--updates", "--format", "jsonl", "-"]
         return list(map(json.loads, subprocess.run(command, input=lines, capture_output=True).stdout.splitlines()))
 
 
@@ -170,12 +170,12 @@ class FaultRun:
                 fault()
             time.sleep(seconds / len(part))
 
-    def finish(self, *options):
+    def finish(self):
         for _ in range(len(self.events)):
             self.send_part(seconds=0)
         if self._client.flush(90):
             raise TimeoutError("the broker did not take the events")
-        return compare_with_detect(self.deployment, self.events, *options)
+        return compare_with_detect(self.deployment, self.events)
 
 
 def _settled(updates):
@@ -204,12 +204,12 @@ def _posts_by_author(updates):
     return counts
 
 
-def compare_with_detect(deployment, events, *options):
-    """Counts of what was compared, and of each way in which the topics differ from `detect` with these options.
+def compare_with_detect(deployment, events):
+    """Counts of what was compared, and of each way in which the topics differ from `detect`.
 
     An author's posts may be pooled in another order, so a pool is compared by its count and its alert.
     """
-    detected = deployment.detect(events, *options)
+    detected = deployment.detect(events)
     expected, flagged, pools = _settled(detected), _alerted(detected), _posts_by_author(detected)
 
     def complete():

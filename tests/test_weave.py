@@ -370,7 +370,7 @@ def test_pooled_ids_are_not_mixed_into_a_third_and_pooling_needs_weave(pooling):
     pool = Pool()
     for post in detector.pooler.posts(list(map(detector.check, posts))):
         detector.pooler.add(pool, post)
-    ((result, numbers),) = detector.pooler.cases(pool)
+    ((result, numbers),) = map(msgspec.structs.astuple, detector.pooler.cases(pool))
     assert (result, result.verdict) == (results[-1], "watermarked")
     assert result.payload is None or statistics.mode(number % 2 for number in numbers) == result.payload
     assert {result.payload for result in results} <= {None, 0, 1}

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -21,7 +20,7 @@ from blockmark.text.reader import Reader
 from blockmark.text.tokenizer import Tokens
 
 
-class Case(NamedTuple):
+class Case(msgspec.Struct, gc=False):
     """What one key says of an author."""
 
     result: Result
@@ -34,6 +33,7 @@ class Pooler:
 
     def __init__(self, judge: Judge, alpha: float, passes: Sequence[Pass]) -> None:
         self._judge, self._threshold = judge, 1 / alpha
+        self._least_shown = min(HOPELESS, self._threshold)
         self._passes = {one.name: Pass(one.check, one.reader, share=1.0) for one in passes}
         self._by_key: dict[str, KeyPooler] = {}
         for key_id, one in self._passes.items():
@@ -67,9 +67,13 @@ class Pooler:
         for sketch in post.sketches:
             pooler = self._by_key.get(sketch.key_id)
             if pooler and (pool.runs or pooler.may_start_run(sketch)):
-                runs = [run for run in pool.runs if run.key_id in self._by_key]
-                own = [run for run in runs if run.key_id == sketch.key_id and run.entries]
-                pool.runs = (*(run for run in runs if run not in own), *pooler.add(own, sketch, number))
+                own, others = [], []
+                for run in pool.runs:
+                    if run.key_id == sketch.key_id and run.entries:
+                        own.append(run)
+                    elif run.key_id in self._by_key:
+                        others.append(run)
+                pool.runs = (*others, *pooler.add(own, sketch, number))
 
     def remove(self, pool: Pool, number: int) -> None:
         """Takes a post out of the runs, which then pass over it."""
@@ -80,7 +84,7 @@ class Pooler:
         """Returns at least one, from the strongest down. Each key that has flagged the author has its own."""
         by_key: dict[str, list[Run]] = {}
         for run in pool.runs:
-            if run.evidence >= min(HOPELESS, self._threshold) and run.key_id in self._by_key:
+            if run.evidence >= self._least_shown and run.key_id in self._by_key:
                 by_key.setdefault(run.key_id, []).append(run)
         if not by_key:
             return [Case(msgspec.structs.replace(UNREAD, tokens=pool.tokens))]

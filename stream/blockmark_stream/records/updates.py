@@ -56,10 +56,12 @@ class Update(msgspec.Struct, gc=False):
 
     def to_json(self) -> bytes:
         """The result's fields stand beside its own. Splicing them takes half the time of a joint dictionary."""
-        extra: dict[str, Any] | None = self.passed
         if self.posts is not None:
-            extra = {"posts": self.posts, "post_ids": self.post_ids}
-        extra = {**(extra or {}), "follow_up": self.follow_up} if self.follow_up else extra
+            extra = b',"posts":%d,"post_ids":%b' % (self.posts, encode(self.post_ids))
+        elif own := ({**(self.passed or {}), "follow_up": self.follow_up} if self.follow_up else self.passed):
+            extra = b"," + _members_of(encode(own))
+        else:
+            extra = b""
         return _UPDATE % (
             _NAME_FIELDS[self.subject.kind],
             encode(self.subject.name),
@@ -69,7 +71,7 @@ class Update(msgspec.Struct, gc=False):
             b"true" if self.incomplete else b"false",
             self.update_seq,
             self.update_id.encode(),
-            b"," + _members_of(encode(extra)) if extra else b"",
+            extra,
         )
 
 

@@ -15,6 +15,8 @@ from blockmark import ConfigError
 from blockmark_stream.broker.connection import BrokerError
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+# A batch makes thousands of objects and no cycles.
+_OBJECTS_BEFORE_COLLECTION = 50_000
 
 _log = logging.getLogger(__name__)
 
@@ -29,6 +31,7 @@ def supervise(serve: Callable[[asyncio.Event], Coroutine[Any, Any, None]], check
     for number in _STOP_SIGNALS:
         loop.add_signal_handler(number, stop.set)
     gc.freeze()  # or each collection walks through Numba's objects again
+    gc.set_threshold(_OBJECTS_BEFORE_COLLECTION)
     try:
         try:
             loop.run_until_complete(serve(stop))

@@ -7,7 +7,8 @@ from blockmark_stream.step.formats import AuthorState, decode_author, encode_sta
 from blockmark_stream.step.shelf import Row, Shelf
 
 # The shelf's keys are one of these, and then an author's name or the hash of a post's.
-_AUTHOR, _AFTER_AUTHORS, _POST = b"a", b"b", b"p"
+# The index sorts first. If a write is cut short, it is then never behind the states, from which a restore makes it.
+_POST, _AUTHOR, _AFTER_AUTHORS = b"P", b"a", b"b"
 _ROWS_AT_ONCE = 500
 # The shelf has no order by time. It is searched for silent authors this often within the time that they may be so.
 _SWEEPS = 20

@@ -84,11 +84,13 @@ class AuthorState(State, array_like=True, gc=False):
 
     def remember(self, post: bytes, digest: int, tokens: int) -> bytes:
         """Adds a recent post. Returns the hash of the one that makes room for it, if any."""
-        full = len(self.recent_hashes) == RECENT_POSTS * _HASH_BYTES
-        dropped = self.recent_hashes[: full * _HASH_BYTES]
-        self.recent_hashes = self.recent_hashes[full * _HASH_BYTES :] + post
-        self.recent_digests = self.recent_digests[full * _DIGEST_BYTES :] + digest.to_bytes(_DIGEST_BYTES)
-        self.recent_sizes = self.recent_sizes[full * _SIZE_BYTES :] + tokens.to_bytes(_SIZE_BYTES)
+        self.recent_hashes += post
+        self.recent_digests += digest.to_bytes(_DIGEST_BYTES)
+        self.recent_sizes += tokens.to_bytes(_SIZE_BYTES)
+        if len(self.recent_hashes) <= RECENT_POSTS * _HASH_BYTES:
+            return b""
+        dropped, self.recent_hashes = self.recent_hashes[:_HASH_BYTES], self.recent_hashes[_HASH_BYTES:]
+        self.recent_digests, self.recent_sizes = self.recent_digests[_DIGEST_BYTES:], self.recent_sizes[_SIZE_BYTES:]
         return dropped
 
     def forget(self, post: bytes) -> list[int]:

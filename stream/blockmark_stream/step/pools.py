@@ -38,7 +38,9 @@ class Pools:
 
     def add(self, post: AuthorPost) -> None:
         author, sketched, states = post.author, post.sketched, self._states
-        if sketched is None or not self._detector.pools or self._is_erased(post):
+        if sketched is None or not self._detector.pools:
+            return
+        if post.stamp <= max(states.erasures.latest, states.deleted_posts.latest) and self._is_erased(post):
             return
         state = self.current(author) or AuthorState(stamp=post.stamp)
         if state.replays(post.offset, post.time):
@@ -56,10 +58,8 @@ class Pools:
 
     def _is_erased(self, post: AuthorPost) -> bool:
         """A deletion may overtake its post, if they come from two partitions."""
-        noticed, overtaking = self._states.erasures, self._states.deleted_posts
-        if post.stamp <= noticed.latest and noticed.covers(post.stamp, post.name, post.author):
-            return True
-        return post.stamp < overtaking.latest and post.stamp < overtaking.stamp_of(Subject("post", post.name))
+        is_overtaken = post.stamp < self._states.deleted_posts.stamp_of(Subject("post", post.name))
+        return is_overtaken or self._states.erasures.covers(post.stamp, post.name, post.author)
 
     def _put_in(self, post: AuthorPost, state: AuthorState, own_hash: bytes, digest: int) -> None:
         assert post.sketched

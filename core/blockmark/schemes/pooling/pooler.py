@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -32,6 +33,9 @@ _LONGEST_GAP = 32
 _WEAK_NATS = -1.5
 # A post that is flagged alone may be a quotation. It flags its author for good only with this much further evidence.
 _FURTHER_NATS = math.log(1e3)
+# It keeps a flagged run ahead of having none, also where a list or the checks gave it most of its evidence.
+_FLAGGED_PROMISE = 2.0
+_PROMISE = operator.attrgetter("promise")
 
 
 class KeyPooler:
@@ -84,7 +88,7 @@ class KeyPooler:
 
     def may_start_run(self, sketch: Sketch) -> bool:
         worth = self._worth_keeping
-        return self._own_opening(sketch) > worth["opening"] or sketch.id_nats > worth["id"]
+        return sketch.id_nats > worth["id"] or self._own_opening(sketch) > worth["opening"]
 
     def _own_opening(self, sketch: Sketch) -> float:
         return sketch.peak_nats if sketch.peak_nats > self._threshold_nats else sketch.opening_nats
@@ -93,9 +97,9 @@ class KeyPooler:
         """Returns this key's runs after the author's post of that number."""
         old, new = {run.test: run for run in runs}, list[Run]()
         for test in self._share_nats:
-            # Once an opening is found, any later post may help to name its id.
-            eager = any(run.evidence >= HOPELESS for run in new)
-            if run := self._after(old.get(test), test, sketch, number, eager=eager):
+            # Once an opening shows, any later post may help to name its id.
+            worth = _WORTH_KEEPING_ID_ALONE if new and new[0].evidence >= HOPELESS else self._worth_keeping[test]
+            if run := self._after(old.get(test), test, sketch, number, worth):
                 new.append(run)
         return new
 
@@ -105,40 +109,44 @@ class KeyPooler:
             return run
         return self._weighed(self._changed(run, entries)) if entries else None
 
-    def _after(self, run: Run | None, test: Test, sketch: Sketch, number: int, *, eager: bool) -> Run | None:
+    def _after(self, run: Run | None, test: Test, sketch: Sketch, number: int, worth: float) -> Run | None:
         """Returns the most promising of the run with this post, the run without it, this post alone, and nothing."""
         nats = self._own_opening(sketch) if test == "opening" else sketch.id_nats
-        worth = _WORTH_KEEPING_ID_ALONE if eager else self._worth_keeping[test]
         if run is None and nats <= worth:
             return None
-        best, to_beat = None, priors.start_nats(number) + worth
-        if run is not None:
-            numbers = [entry.number for entry in run.entries]
-            if lasting_evidence(run) >= self._threshold:
-                best, to_beat = run, run.promise
-            elif number - numbers[-1] < _LONGEST_GAP:
-                after_gap = run.promise + priors.run_nats([*numbers, number + 1]) - priors.run_nats(numbers)
-                if after_gap > to_beat:
-                    best, to_beat = run, after_gap
-        entry = Entry(number, self._kept_of(sketch, test), nats, self._excess_of(sketch, test, nats))
-        alone = Run(self._key_id, test, self._keys, (entry,), priors.start_nats(number) + nats - entry.excess)
-        alone.first_list = alone.latest_list = self._list
-        for rival in (alone, self._extended(run, entry, sketch)) if run else (alone,):
-            if rival.promise > to_beat or (entry.excess and rival is alone and best is None):
-                best, to_beat = rival, rival.promise
-        if best is None or best is run:
+        start_nats = priors.start_nats(number)
+        best, to_beat = None, start_nats + worth
+        if run is not None and (passing := self._promise_of_passing(run, number)) > to_beat:
+            best, to_beat = run, passing
+        # How well a post fits an id's run cannot be told from the post alone.
+        may_extend = run is not None and (test == "id" or run.promise + nats - _WEAK_NATS > to_beat)
+        if nats <= worth and not may_extend:
             return best
-        best = self._weighed(best)
+        entry = Entry(number, self._kept_of(sketch, test), nats, self._excess_of(sketch, test, nats))
+        rivals = [self._extended(run, entry, sketch)] if run else []
+        if nats > worth:
+            promise = start_nats + nats - entry.excess
+            rivals.append(
+                Run(self._key_id, test, self._keys, (entry,), promise, first_list=self._list, latest_list=self._list)
+            )
+        rival = max(rivals, key=_PROMISE)
+        if rival.promise <= to_beat and not (entry.excess and best is None):
+            return best
+        rival = self._weighed(rival)
         # A case that has been made is not given up for a weaker one.
-        return run if run and lasting_evidence(run) >= max(self._threshold, lasting_evidence(best)) else best
+        return run if run and lasting_evidence(run) >= max(self._threshold, lasting_evidence(rival)) else rival
+
+    def _promise_of_passing(self, run: Run, number: int) -> float:
+        if run.evidence >= self._threshold and lasting_evidence(run) >= self._threshold:
+            return max(run.promise, _FLAGGED_PROMISE)
+        numbers = [entry.number for entry in run.entries]
+        if number - numbers[-1] >= _LONGEST_GAP:
+            return -math.inf
+        return run.promise + priors.run_nats([*numbers, number + 1]) - priors.run_nats(numbers)
 
     def _kept_of(self, sketch: Sketch, test: Test) -> bytes:
-        words = np.frombuffer(sketch.numbers, np.uint16).reshape(-1, self._width)
-        if test == "opening":
-            return np.sort(words[:, weights.HASH]).tobytes()
-        words = words[words[:, weights.HASH].argsort(kind="stable")]
-        words[:, weights.SYMBOL] &= 255
-        return words.tobytes()
+        kept: bytes = weights.in_order_of_hash(sketch.numbers, self._width, test == "opening").tobytes()
+        return kept
 
     def _excess_of(self, sketch: Sketch, test: Test, nats: float) -> float:
         if test == "id" and nats + self._scorer.gain_nats + math.log(self._sizes[-1]) > self._threshold_nats:
@@ -164,7 +172,7 @@ class KeyPooler:
         # Passing over one weak post seldom pays, but passing over several may, since the first gap costs the most.
         strong = tuple(earlier for earlier in entries if earlier.nats > _WEAK_NATS)
         if run.test == "opening" and len(strong) < len(entries):
-            return max(extended, self._changed(run, (*strong, entry)), key=lambda rival: rival.promise)
+            return max(extended, self._changed(run, (*strong, entry)), key=_PROMISE)
         return extended
 
     def _changed(self, run: Run, entries: tuple[Entry, ...]) -> Run:

@@ -1,5 +1,6 @@
 """The prior of a run: of which posts it takes, and which it passes over. Over all runs, it sums to at most 1."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ _GAP, _FURTHER_GAP = 0.2, 0.7
 _FIRST_LIST = 0.8
 
 
+@functools.lru_cache(1024)
 def start_nats(number: int) -> float:
     """Returns the logarithm of the prior that a run starts with this post."""
     start = (1 - _FIRST_POST) * (number**-0.5 - (number + 1) ** -0.5) if number else _FIRST_POST

@@ -104,6 +104,20 @@ def _take_out_means(factors: Any, sizes: Any, rescale: bool) -> float:
 
 
 @kernel
+def in_order_of_hash(sketch: bytes, width: int, only_hashes: bool) -> Any:
+    """Returns what a run keeps of a post: its tokens' hashes, or their rows without the opening's numbers."""
+    words = _rows_of(sketch, width)
+    kept = np.empty((len(words), 1 if only_hashes else width), np.uint16)
+    for at in range(len(words)):
+        rank = 0
+        for other in range(len(words)):
+            rank += (words[other, HASH], other) < (words[at, HASH], at)
+        for word in range(kept.shape[1]):
+            kept[rank, word] = words[at, word] & 255 if word == SYMBOL else words[at, word]
+    return kept
+
+
+@kernel
 def without_repeats(kept: bytes, width: int) -> Any:
     """Returns the rows of some posts' tokens, each only where it comes first."""
     words, seen = _rows_of(kept, width), np.zeros(1 << 13, np.uint8)

@@ -15,7 +15,8 @@ from filelock import FileLock, Timeout
 from blockmark import ConfigError
 from blockmark_stream.step.shelf import Row
 
-_ERASED, _POSITION = b"y", b"z"
+# The position sorts last.
+_ERASED, _POSITION = b"\xfferased", b"\xff\xff"
 # A broker forgets removals after a day, so an older copy could keep an author who has been erased.
 _TRUSTED_SECONDS = 12 * 3600
 # A partition often comes back, as when the processors are restarted one by one.
@@ -117,14 +118,15 @@ class RocksShelf:
     def store(self, next_offset: int) -> Iterator[None]:
         """Stores the waiting writes, which the changelog has up to this offset. It yields between short parts.
 
-        They go in order. If it is cut short, the changelog gives the rest again.
+        They go in the order of their keys, which is quickest. If it is cut short, the changelog gives the rest again.
         """
         self.next_offset = next_offset
         self._waiting[_POSITION] = msgspec.msgpack.encode((next_offset, time.time()))
-        for rows in itertools.batched(list(self._waiting.items()), _ROWS_PER_WRITE, strict=False):
+        waiting = self._waiting
+        for keys in itertools.batched(sorted(waiting), _ROWS_PER_WRITE, strict=False):
             batch = rocksdict.WriteBatch(raw_mode=True)
-            for key, value in rows:
-                if value is None:
+            for key in keys:
+                if (value := waiting[key]) is None:
                     batch.delete(key)
                 else:
                     batch.put(key, value)
