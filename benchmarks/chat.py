@@ -124,9 +124,7 @@ def authors(data):
         posts = [text_of(one, 20) for one in own]
         flagged += [pooled(detector(key, "posts"), rng.sample(posts, 5)) for _ in range(200)]
     by_key = found(flagged).reshape(-1, 200)
-    print(
-        f"Of {by_key.size} authors with five 20-token posts each, drawn from {len(made)}, {by_key.mean():.3f} are found."
-    )
+    print(f"Of {by_key.size} authors with five 20-token posts, drawn from {len(made)}, {by_key.mean():.3f} are found.")
     print(f"Under the keys that the pools' constants were not chosen on, {by_key[1::2].mean():.3f} are.\n")
 
 
