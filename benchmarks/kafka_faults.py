@@ -66,7 +66,9 @@ def added_partitions(deployment, faults, count):
 
 
 def main():
-    options = corpus.arguments(__doc__).parse_args()
+    parser = corpus.arguments(__doc__)
+    parser.add_argument("--only", default="", help="a word in the name of a fault")
+    options = parser.parse_args()
     made = corpus.generations(options.data, "report", "weave")
     keyring, made = corpus.keyring(made[0]["key"], "weave"), [one for one in made if one["key"] == made[0]["key"]]
     events = traffic(options.data, [one["tokens"] for one in made], random.Random(0))
@@ -84,6 +86,8 @@ def main():
             for one in made:
                 Session.create(keyring, one["payload"], tokenizer=corpus.MODEL, ledger=ledger).finish(one["tokens"])
         for fault, (scenario, count) in scenarios.items():
+            if options.only not in fault:
+                continue
             with Deployment(kafka, Path(name) / "keys.json", name).create_topics() as deployment:
                 faults = FaultRun(deployment, events, parts=count + 1)
                 scenario(deployment, faults, count)

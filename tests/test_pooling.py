@@ -107,6 +107,27 @@ def test_over_http_the_pool_survives_kill_9(serve, key):
     assert_pooled_and_erasable(api)
 
 
+def test_over_http_an_erasure_leaves_nothing_in_the_files(serve, key, tmp_path):
+    api, text = serve(), as_text(woven(key, 41, 100))
+    stream = pieces("still open", "Somewhat confidential " * 20, 100, author="erased-author")
+    api.post([{"id": "flagged", "author": "erased-author", "text": text}, *stream[:2], *short_posts(key)])
+
+    def traces():
+        stored = b"".join(path.read_bytes() for path in (tmp_path / "state").glob("state.sqlite*"))
+        return [words.encode() in stored for words in (text[:60], "confidential")]
+
+    assert (traces(), api.stream("flagged")["text"]) == ([True, True], text)
+    assert api.call("DELETE", "/v1/authors/erased-author")[0] == 204
+    api.service.kill()
+    api = serve()
+    api.post(stream[2:])
+    assert (traces(), api.stream("flagged"), api.stream("still open")) == ([False, False], None, None)
+    assert [alert["update"]["author"] for alert in api.call("GET", "/v1/summary")[1]["alerts"]] == ["ann"]
+    for number in range(9):
+        api.call("DELETE", f"/v1/streams/m{number}")
+    assert api.call("GET", "/v1/authors/ann")[1].items() >= {"posts": 1, "verdict": "pending", "post_ids": []}.items()
+
+
 def test_on_kafka_the_pool_survives_a_kill_and_a_rebalance(deployment, key):
     first, posts = deployment.create_topics().processor().wait_for("processing"), short_posts(key)
     deployment.produce((post["id"], post) for post in posts[:10])

@@ -12,7 +12,11 @@ from blockmark import Detector, Keyring
 from blockmark.schemes.pooling import priors, weights
 from blockmark.schemes.pooling.records import Pool
 from blockmark.text.tokenizer import load_tokenizer
+from blockmark_stream.records.fields import Fields
 from blockmark_stream.records.subjects import Subject
+from blockmark_stream.runners import files
+from blockmark_stream.runners.files import FileRunner
+from blockmark_stream.step import States, Step
 from blockmark_stream.step.authors import Authors
 from tests.conftest import GPT2, human_text, pieces
 from tests.test_step import Run
@@ -166,6 +170,30 @@ def test_deleting_an_author_ends_their_open_stream_and_leaves_nothing(detector, 
     assert (run.shelf.between(b"", b"\xff", 9), {update["id"] for update in run.updates}) == ([], {"bob"})
     assert len(run.stored[Subject("post", "ann")]) < 70
     assert run.feed([{"author": "bob", "text": "x", "deleted": True}, {"deleted": True}]).codes == ["missing_id"] * 2
+
+
+def test_a_replay_of_an_erased_authors_events_brings_nothing_back(detector, faint):
+    states, stream = States(), pieces("open", human_text(1, 300), 100, author="ann")
+    states.erasures.add(Subject("author", "ann"), 10.0)
+    events = [Fields().event(record, "") for record in (*faint, *stream, *human(0, 1))]
+    for number, event in enumerate(events):
+        event.time = 9.0 if number <= len(faint) else 11.0
+    updates = Step(detector).apply(states, events).updates
+    assert [(update.subject.name, update.posts) for update in updates] == [("h0", None), ("ann", 1)]
+
+
+def test_authors_who_do_not_fit_in_memory_get_the_same_results(detector, faint, monkeypatch):
+    posts = [post | {"id": f"{who}{post['id']}", "author": who} for post in (*faint, *human(0, 3)) for who in range(30)]
+
+    def finals():
+        runner = FileRunner(Step(detector))
+        for batch in itertools.batched(posts, 7, strict=False):
+            runner.apply([Fields().event(post, "") for post in batch])
+        return sorted(update.to_json() for output in runner.finish() for update in output.updates)
+
+    expected = finals()
+    monkeypatch.setattr(files, "_AUTHORS_IN_MEMORY", 10)
+    assert finals() == expected and len(expected) == 30
 
 
 @given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 11), st.booleans()), max_size=30), st.integers(1, 9))

@@ -70,7 +70,7 @@ def test_at_the_size_cap_unflagged_updates_and_pools_go_before_alerts_and_open_s
         api.post(plain_posts(batch))
     assert (api.stream("0-0"), api.stream("4-1999")["verdict"], api.metric("evictions_total")) == (None, "too_short", 0)
 
-    api.post([{"author": number, "text": HUMAN[100 * number :][:2000]} for number in range(1500)])
+    api.post([{"author": number, "text": HUMAN[10 * number :][:40]} for number in range(20_000)])
     api.post(plain_posts("last", 500))
     assert api.stream("last-0")  # the pools have left room
     assert api.metric("evictions_total") == api.metric("evictions_total", kind="author") > 500

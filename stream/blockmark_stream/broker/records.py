@@ -89,7 +89,13 @@ class PoolRecord(msgspec.Struct, array_like=True):
 class Moved(msgspec.Struct, array_like=True):
     """A record of pieces that are passed on to another partition."""
 
-    events: Sequence[Event]
+    pieces: Sequence[Event]
+    deletions: Sequence[Deletion]
+
+    @classmethod
+    def of(cls, records: Sequence[Event | Deletion]) -> Moved:
+        pieces = [record for record in records if isinstance(record, Event)]
+        return cls(pieces, [record for record in records if isinstance(record, Deletion)])
 
 
 class _Format1Post(msgspec.Struct):
@@ -126,9 +132,10 @@ def read_posts(record: Any, group: str) -> PoolRecord:
     return own
 
 
-def read_moved(record: Any) -> Sequence[Event]:
+def read_moved(record: Any) -> list[Event | Deletion]:
     with contextlib.suppress(ValueError, TypeError):
-        return msgspec.msgpack.decode(record.value, type=Moved).events
+        moved = msgspec.msgpack.decode(record.value, type=Moved)
+        return [*moved.pieces, *moved.deletions]
     return []
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kafka.errors import NoError, TopicAlreadyExistsError, for_code
+from kafka.errors import InvalidPartitionsError, NoError, TopicAlreadyExistsError, for_code
 
 _log = logging.getLogger(__name__)
 
@@ -71,10 +71,11 @@ def create(admin: Any, need: Need) -> str | None:
 def widen(admin: Any, need: Need) -> str | None:
     """Adds partitions to a topic. Returns the broker's reason if it refuses."""
     (result,) = admin.create_partitions({need.name: need.partitions}, raise_errors=False).results
-    if reason := _reason(result.error_code, result.error_message):
-        (topic,) = admin.describe_topics([need.name])
-        if len(topic["partitions"]) != need.partitions:  # or else another process was quicker
-            return reason
+    # That error means that it has as many already, because another process was quicker.
+    if result.error_code != InvalidPartitionsError.errno and (
+        reason := _reason(result.error_code, result.error_message)
+    ):
+        return reason
     admin.wait_for_topics([need.name])
     return None
 

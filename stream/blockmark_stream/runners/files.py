@@ -10,7 +10,7 @@ from blockmark_stream.records.events import Batch
 from blockmark_stream.step import Output, States, Step
 
 _TICK_SECONDS = 0.25
-_AUTHORS_IN_MEMORY = 500_000
+_AUTHORS_IN_MEMORY = 250_000
 
 _log = logging.getLogger(__name__)
 

@@ -236,7 +236,7 @@ class SqliteRunner(Backend):
             return True
         if states.closed and pool_bytes <= half:
             return self._tighten("closed ids are being forgotten early", max_closed=_fewer(states.closed))
-        if pool_bytes:
+        if states.authors.long_silent(1):
             return self._tighten("long silent authors' pools are being ended", authors_to_end=_AUTHORS_A_ROUND)
         if states.open and (not self._sweeper.has_alerts() or self._sweeper.stream_bytes() > half):
             return self._tighten("the longest idle streams are being ended", max_open=_fewer(states.open))

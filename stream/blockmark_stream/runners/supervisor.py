@@ -21,6 +21,10 @@ _OBJECTS_BEFORE_COLLECTION = 50_000
 _log = logging.getLogger(__name__)
 
 
+class ChangedError(Exception):
+    """Something has changed that a service takes in only when it starts."""
+
+
 def supervise(serve: Callable[[asyncio.Event], Coroutine[Any, Any, None]], check: Callable[[], object]) -> NoReturn:
     """Runs `serve` until it returns. `check` raises BrokerError for as long as a restart is pointless.
 
@@ -37,8 +41,11 @@ def supervise(serve: Callable[[asyncio.Event], Coroutine[Any, Any, None]], check
             loop.run_until_complete(serve(stop))
         except ConfigError:
             raise
-        except Exception:
-            _log.exception("restarting from the stored state")
+        except Exception as error:
+            if isinstance(error, ChangedError):
+                _log.warning("restarting, since %s", error)
+            else:
+                _log.exception("restarting from the stored state")
             for number in _STOP_SIGNALS:
                 signal.signal(number, lambda *_: os._exit(0))
             _restart(check)

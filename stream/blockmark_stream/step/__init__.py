@@ -90,6 +90,8 @@ class _Turn:
                 result = next(scored, None) if record.seq is None and type(record.content) is str else None
                 may_be_erased = record.time <= erasures.latest and not record.deleted
                 if may_be_erased and erasures.covers(record.time, record.name, record.author):
+                    if record.seq is not None and not states.stream(record.name):
+                        self._streams.erase(record.name, record.offset, record.revision)
                     continue
                 try:
                     self._streams.apply(record, result)

@@ -81,7 +81,7 @@ class Streams:
         elif state := self._states.stream(event.name):
             if state.accounts_for(event.offset):
                 return
-            self._erase(event.name, event.offset, state.revision)
+            self.erase(event.name, event.offset, state.revision)
         self._output.updates.append(Erasure(subject, event.time))
         if self._detector.pools or not event.name:
             self._output.posts.append(Deletion(subject, event.time, event.offset))
@@ -105,9 +105,9 @@ class Streams:
                     table.remove(name)
                     self._output.updates.append(Erasure(Subject("post", name), stamp))
                     if table is states.open:
-                        self._erase(name, state.offset, state.revision)
+                        self.erase(name, state.offset, state.revision)
 
-    def _erase(self, name: str, offset: int, revision: int = 0) -> None:
+    def erase(self, name: str, offset: int, revision: int = 0) -> None:
         """Only the name stays, so that neither a replay nor its further pieces bring the stream back."""
         self._store(name, StreamState(erased=True, offset=offset, revision=revision))
 
@@ -117,7 +117,7 @@ class Streams:
         if state and state.accounts_for(event.offset):
             return
         if state and state.erased and seq and event.revision <= state.revision:
-            self._erase(event.name, max(event.offset, state.offset), state.revision)  # for as long as it goes on
+            self.erase(event.name, max(event.offset, state.offset), state.revision)  # for as long as it goes on
             return
         if state and not state.erased and event.revision < state.revision:
             return

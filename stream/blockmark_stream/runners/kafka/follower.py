@@ -20,7 +20,7 @@ from blockmark_stream.records.events import Event, Rejection
 from blockmark_stream.records.fields import Fields
 from blockmark_stream.records.json_values import decode_record, elements
 from blockmark_stream.records.subjects import Subject
-from blockmark_stream.records.updates import Erasure, Update, encode
+from blockmark_stream.records.updates import Alert, Erasure, Update, encode
 from blockmark_stream.runners.kafka.notices import erasure_record
 from blockmark_stream.runners.kafka.processor import Processor
 from blockmark_stream.runners.kafka.publisher import Headers
@@ -148,15 +148,23 @@ class Follower(Backend):
             # Anything that is not ours on these topics is passed over.
             with contextlib.suppress(ValueError, TypeError, RecursionError):
                 published, source = read_published(record)
-                entries.append(Entry(published, record.value, record.timestamp / 1000, source))
+                if not (isinstance(published, Alert) and self._is_erased(published.update)):
+                    entries.append(Entry(published, record.value, record.timestamp / 1000, source))
         self._keep(entries)
         self._make_room()
+
+    def _is_erased(self, alert: Update) -> bool:
+        """Alerts are read from further back than the updates that have their erasures."""
+        erasures = self._processor.layout.notices.erasures
+        return alert.stamp <= erasures.stamp_of(alert.subject) or erasures.covers(alert.stamp, "", alert.author)
 
     async def _text_of(self, update: Update, source: str | None) -> str | None:
         """Reads the events again, so that no copy of the text is kept here."""
         if source is None:
             return None
         topic, partition, first, last = msgspec.json.decode(source)
+        if first < 0:  # it began with a piece that was moved
+            return None
         tp, pieces, consumer = aiokafka.TopicPartition(topic, partition), dict[int, str](), new_consumer(self._broker)
         try:
             async with asyncio.timeout(_TEXT_SECONDS):

@@ -7,12 +7,13 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from blockmark_stream.records.events import Batch, Event, Record
+from blockmark_stream.records.events import Batch, Deletion, Event, Record
+from blockmark_stream.records.subjects import Subject
 from blockmark_stream.runners.kafka.partitioning import former_partition
 from blockmark_stream.step import States
 from blockmark_stream.step.formats import StreamState
 
-Moves = list[tuple[int, Event]]
+Moves = list[tuple[int, Event | Deletion]]
 
 
 class Mover:
@@ -25,19 +26,20 @@ class Mover:
         """Returns the records that stay, and the events that go. `keys` are those of their Kafka records."""
         staying, moves, begun = list[Record](), Moves(), set[str]()
         for record, key in zip(batch, keys, strict=True):
-            if type(record) is Event and key and record.name and record.concerns_a_stream:
+            if type(record) is Event and key and record.name and record.deleted:
+                # Its stream may be open at the former partition, with no sign of that here.
+                if (home := former_partition(key, self._partition, self._counts)) != self._partition:
+                    moves.append((home, Deletion(Subject("post", record.name), record.time, is_notice=True)))
+            elif type(record) is Event and key and record.seq is not None:
                 home = self._home_of(record, key, begun)
                 if home != self._partition:
                     moves.append((home, msgspec.structs.replace(record, offset=-1)))
-                    if record.seq is not None and not record.deleted:
-                        continue
+                    continue
             staying.append(record)
         return staying, moves
 
     def _home_of(self, event: Event, key: bytes, begun: set[str]) -> int:
         state = self._states.stream(event.name)
-        if event.seq is None or event.deleted:  # it ends the stream, wherever that is
-            return former_partition(key, self._partition, self._counts)
         if state and state.moved_to is not None and event.revision <= state.revision:
             home = state.moved_to
         elif state or event.seq == 0 or event.name in begun:

@@ -64,9 +64,9 @@ class Outbox:
             for value in pack_internal(own, lambda some: PoolRecord(self._group, source, some)):
                 lane.add(None, value)
 
-    async def move(self, topic: str, events: Sequence[tuple[int, Event]]) -> None:
+    async def move(self, topic: str, events: Sequence[tuple[int, Event | Deletion]]) -> None:
         """Sends each event on to that partition of its source."""
         lanes = await self._publisher.lanes(moved_of(self._broker, self._group, topic))
         for partition in {partition for partition, _ in events}:
-            for value in pack_internal([event for own, event in events if own == partition], Moved):
+            for value in pack_internal([event for own, event in events if own == partition], Moved.of):
                 lanes[partition].add(None, value)

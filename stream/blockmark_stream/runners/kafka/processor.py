@@ -43,6 +43,7 @@ from blockmark_stream.runners.kafka.restoring import Changelogs
 from blockmark_stream.runners.kafka.side_reader import follow_notices
 from blockmark_stream.runners.kafka.watchdog import Watchdog
 from blockmark_stream.runners.live import NO_KEY, QUICK_BYTES, LiveStep, aside_unless, is_quick
+from blockmark_stream.runners.supervisor import ChangedError
 from blockmark_stream.step import Output, States
 
 CHECKPOINT_SECONDS = 1.0
@@ -304,7 +305,7 @@ class Processor:
         for name, source in self.layout.sources.items():
             assigned = (tp.partition + 1 for tp in self._assigned or () if tp.topic == name)
             if max(len(consumer.partitions_for_topic(name) or ()), *assigned, 0) > source.counts[-1]:
-                raise RuntimeError(f"{name} has gained partitions, and its changelog must follow")
+                raise ChangedError(f"{name} has gained partitions")
 
     def _checkpoint(self, partitions: dict[TopicPartition, Partition]) -> Awaitable[None]:
         """Fixes the moment now. The result stores it."""
