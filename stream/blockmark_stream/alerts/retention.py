@@ -11,6 +11,8 @@ _ROWS_AT_ONCE = 500
 _ROWS_AT_ONCE_IF_FULL = 16
 # The bytes that a piece's row and its indexes take beside its text.
 _PIECE_OVERHEAD = 80
+# The shelf's rows are small and come in no order, which leaves its pages a third empty.
+_SHELF_OVERHEAD = 1.7
 
 # What an alert shows: a post's updates, and an author's up to the alert and the latest.
 _IS_EVIDENCE = """
@@ -103,7 +105,7 @@ class Sweeper:
         return texts + self._database.number("SELECT sum(length(state)) FROM states WHERE kind = 'post'")
 
     def pool_bytes(self) -> int:
-        return self._database.number("SELECT bytes FROM shelf_size")
+        return int(self._database.number("SELECT bytes FROM shelf_size") * _SHELF_OVERHEAD)
 
     def has_alerts(self) -> bool:
         return bool(self._database.number("SELECT 1 FROM alerts LIMIT 1"))
