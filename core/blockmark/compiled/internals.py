@@ -1,8 +1,8 @@
 """All that relies on parts of Numba and llvmlite which may change without notice. pyproject.toml bounds the version.
 
-Most of it is for lanes: a register's worth of float32 values, which Numba keeps there. Numba vectorises loops over
-memory, but cannot carry vectors from one turn of a loop to the next, which the lattice needs. No result depends on
-the width.
+Most of it is for lanes: a register's worth of float32 or int8 values, which Numba keeps there. Numba vectorises loops
+over memory, but cannot carry vectors from one turn of a loop to the next, which the lattice needs. No result depends
+on the width.
 """
 
 import pkgutil
@@ -65,47 +65,55 @@ _FEATURES = _private("numba:config.CPU_FEATURES")
 if _FEATURES is None:
     _FEATURES = _private("llvmlite.binding:get_host_cpu_features")().flatten()
 WIDTH = WIDEST if "+avx512f" in _FEATURES else 8
-_VECTOR = ir.VectorType(ir.FloatType(), WIDTH)
+BYTE_WIDTH = 32
+_VECTOR, _BYTE_VECTOR = ir.VectorType(ir.FloatType(), WIDTH), ir.VectorType(ir.IntType(8), BYTE_WIDTH)
 
 
 class _LanesType(types.Type):  # type: ignore[misc]
     pass
 
 
-_LANES = _LanesType("lanes")
-register_model(_LanesType)(lambda manager, kind: _PrimitiveModel(manager, kind, _VECTOR))
+_LANES, _BYTE_LANES = _LanesType("lanes"), _LanesType("byte lanes")
+_LANES_OF = {types.float32: _LANES, types.int8: _BYTE_LANES}
+_VECTOR_OF = {_LANES: _VECTOR, _BYTE_LANES: _BYTE_VECTOR}
+register_model(_LanesType)(lambda manager, kind: _PrimitiveModel(manager, kind, _VECTOR_OF[kind]))
 
 
 def _row_address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
     data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
-    return builder.gep(builder.bitcast(data, _VECTOR.as_pointer()), [arguments[1]])
+    vector = _VECTOR_OF[_LANES_OF[signature.args[0].dtype]]
+    return builder.gep(builder.bitcast(data, vector.as_pointer()), [arguments[1]])
 
 
 @intrinsic
 def load(_typing: Any, rows: Any, _row: Any) -> Any:
-    """Returns row `row` of a contiguous (n, WIDTH) array."""
+    """Returns row `row` of a contiguous array: (n, WIDTH) of float32, or (n, BYTE_WIDTH) of int8."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load(_row_address(context, builder, signature, arguments), align=4)
+        return builder.load(_row_address(context, builder, signature, arguments), align=1)
 
-    return _LANES(rows, types.intp), emit
+    return _LANES_OF[rows.dtype](rows, types.intp), emit
 
 
 @intrinsic
 def store(_typing: Any, rows: Any, _row: Any, _value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        builder.store(arguments[2], _row_address(context, builder, signature, arguments), align=4)
+        builder.store(arguments[2], _row_address(context, builder, signature, arguments), align=1)
 
-    return types.void(rows, types.intp, _LANES), emit
+    return types.void(rows, types.intp, _LANES_OF[rows.dtype]), emit
 
 
 @intrinsic
-def splat(_typing: Any, _value: Any) -> Any:
-    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        first = builder.insert_element(_VECTOR(None), arguments[0], ir.IntType(32)(0))
-        return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), WIDTH)(None))
+def splat(_typing: Any, value: Any) -> Any:
+    """Returns lanes that all hold this float32 or int8."""
+    lanes = _LANES_OF[value]
+    vector = _VECTOR_OF[lanes]
 
-    return _LANES(types.float32), emit
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        first = builder.insert_element(vector(None), arguments[0], ir.IntType(32)(0))
+        return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), vector.count)(None))
+
+    return lanes(value), emit
 
 
 @intrinsic
@@ -137,3 +145,23 @@ def minimum(_typing: Any, _a: Any, _b: Any) -> Any:
         return builder.select(builder.fcmp_ordered("<", *arguments), *arguments)
 
     return _LANES(_LANES, _LANES), emit
+
+
+def _on_byte_lanes(instruction: str) -> Any:
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        kind = ir.FunctionType(_BYTE_VECTOR, [_BYTE_VECTOR] * 2)
+        return builder.call(_declare_function(builder.module, kind, f"llvm.{instruction}.v{BYTE_WIDTH}i8"), arguments)
+
+    return _BYTE_LANES(_BYTE_LANES, _BYTE_LANES), emit
+
+
+@intrinsic
+def saturating_add(_typing: Any, _a: Any, _b: Any) -> Any:
+    """Adds lanes of int8. A sum stops at -128 and at 127."""
+    return _on_byte_lanes("sadd.sat")
+
+
+@intrinsic
+def maximum(_typing: Any, _a: Any, _b: Any) -> Any:
+    """Returns the larger of each two lanes of int8."""
+    return _on_byte_lanes("smax")

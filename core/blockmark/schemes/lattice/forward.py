@@ -11,6 +11,7 @@ with `hit` if the token gives the symbol that position s - 1 asks for.
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from blockmark.compiled import inline, kernel
 from blockmark.compiled.internals import WIDTH, choose, load, minimum, multiply_add, splat, store
@@ -23,6 +24,10 @@ UNIT = 1e-28
 _CAP = 1e24
 # Between segments, a cell survives if it holds this share of the total. At most 1,024 can.
 SURVIVING_SHARE = 1 / 1024
+
+Cells = NDArray[np.float32]
+"""(2, n): the places (lane * positions + position) and weights of the cells that a segment passes to the next."""
+NO_CELLS: Cells = np.empty((2, 0), np.float32)
 
 # Rows of `factors`. A pass works on cells divided by `insertion` once per token, which saves a
 # multiplication, so the first two are divided by it too, and row _POWERS + n is its n-th power.
@@ -86,13 +91,14 @@ def _pass(cells: Any, table: Any, factors: Any, later: Any, rows: Any, count: in
 
 
 @kernel
-def forward(given: Any, wanted: Any, factors: Any, start: Any, later: Any, carried: Any, carry: bool) -> Any:
+def forward(given: Any, wanted: Any, factors: Any, start: Any, later: Any, carried: Any, carrying: int) -> Any:
     """Follows one segment of tokens.
 
     given: (tokens, blocks), their sides. wanted: (groups, positions, alphabet), with a bit for each lane that asks
     for that symbol. start, later: (positions,), the weight of paths that begin at once and after each pass.
     carried: (2, n), places and weights that override `start`.
-    Returns each lane's total after each block, (blocks, groups * WIDTH), and if `carry` the next `carried`.
+    Returns each lane's total after each block, (blocks, groups * WIDTH), and the next `carried` of the first
+    `carrying` lanes.
     """
     groups, length, alphabet = wanted.shape
     (tokens, blocks), size = given.shape, length // given.shape[1]
@@ -121,18 +127,18 @@ def forward(given: Any, wanted: Any, factors: Any, start: Any, later: Any, carri
             for position in range(length):
                 total = multiply_add(load(own, position), one, total)
             store(totals[look], group, total)
-    survivors = _prune(cells if carry else cells[:0], length, totals[-1].sum() * SURVIVING_SHARE)
+    survivors = _prune(cells, carrying, length, totals[-1].ravel()[:carrying].sum() * SURVIVING_SHARE)
     return totals.reshape(len(totals), -1) * np.float64(1 / UNIT), survivors
 
 
 @kernel
-def _prune(cells: Any, length: int, floor: float) -> Any:
+def _prune(cells: Any, lanes: int, length: int, floor: float) -> Any:
     limit = np.float32(floor)
-    kept, count = np.empty((2, np.count_nonzero(cells > limit)), np.float32), 0
-    for lane in range(len(cells) // length * WIDTH):
+    kept, count = np.empty((2, np.count_nonzero(cells > limit) if lanes else 0), np.float32), 0
+    for lane in range(lanes):
         for position in range(length):
             cell = cells[lane // WIDTH * length + position, lane % WIDTH]
             if cell > limit:
                 kept[0, count], kept[1, count] = lane * length + position, cell
                 count += 1
-    return kept
+    return kept[:, :count].copy()

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from blockmark.compiled import kernel
 from blockmark.compiled.internals import WIDEST, WIDTH
 from blockmark.schemes.lattice import Schedule, Symbols
-from blockmark.schemes.lattice.forward import STRIDE, UNIT, forward, lane_factors
+from blockmark.schemes.lattice.forward import NO_CELLS, STRIDE, UNIT, Cells, forward, lane_factors
+from blockmark.schemes.lattice.screen import Screen
 
 
 class Channel(NamedTuple):
@@ -50,10 +51,6 @@ FIRST_TOKEN_AT_START = 0.75
 FIRST_TOKEN_ANYWHERE = 0.11
 LATER_AT_START = 0.1
 LATER_ANYWHERE = 0.04
-
-Cells = NDArray[np.float32]
-"""(2, n): the places (lane * positions + position) and weights of the cells that a segment passes to the next."""
-_NO_CELLS: Cells = np.empty((2, 0), np.float32)
 
 
 def _factors(channels: tuple[Channel, ...], schedule: Schedule) -> NDArray[np.float32]:
@@ -96,10 +93,55 @@ class Lattice:
         Returns each lane's total after each block (the last may be partial), and if `carry` the cells
         to go on from. A block's totals do not depend on the tokens after it.
         """
-        start, cells = (self._first, _NO_CELLS) if carried is None else (self._later, carried)
+        return self._run(sides, masks, carried, carrying=len(masks) * WIDTH if carry else 0)
+
+    def run_screened(
+        self, sides: Symbols, masks: NDArray[np.uint16], screen: Screen, carried: Cells | None, *, carry: bool
+    ) -> tuple[NDArray[np.float64], Cells]:
+        """Does what `run` does for the lanes that the screen chooses. The others have totals of 0, and no cells."""
+        chosen = screen.choose(sides, carried, carry=carry)
+        totals = np.zeros((-(-len(sides) // self._block), len(masks) * WIDTH))
+        if not chosen.size:
+            return totals, NO_CELLS
+        (lanes, first_looks), length = chosen, len(self._first)
+        if carried is not None:
+            carried = _renumbered(carried, lanes, np.arange(len(lanes)), length)
+        found, cells = self._run(sides, _masks_of(masks, lanes), carried, carrying=len(lanes) if carry else 0)
+        for own, (lane, first) in enumerate(zip(lanes.tolist(), first_looks.tolist(), strict=True)):
+            totals[first:, lane] = found[first:, own]
+        return totals, _renumbered(cells, np.arange(len(lanes)), lanes, length)
+
+    def _run(
+        self, sides: Symbols, masks: NDArray[np.uint16], carried: Cells | None, *, carrying: int
+    ) -> tuple[NDArray[np.float64], Cells]:
+        start, cells = (self._first, NO_CELLS) if carried is None else (self._later, carried)
         channels = (self._general, self._special, *self._bounds)
-        result: tuple[NDArray[np.float64], Cells] = _mix(sides, masks, *channels, start, self._later, cells, carry)
+        result: tuple[NDArray[np.float64], Cells] = _mix(sides, masks, *channels, start, self._later, cells, carrying)
         return result
+
+
+@kernel
+def _masks_of(masks: Any, lanes: Any) -> Any:
+    """Returns the masks of these lanes alone, side by side."""
+    own = np.zeros((-(-len(lanes) // WIDTH), *masks.shape[1:]), np.uint16)
+    for index, lane in enumerate(lanes):
+        source, target = masks[lane // WIDTH].ravel(), own[index // WIDTH].ravel()
+        for place in range(len(source)):
+            target[place] |= ((source[place] >> (lane % WIDTH)) & 1) << (index % WIDTH)
+    return own
+
+
+@kernel
+def _renumbered(cells: Any, old_lanes: Any, new_lanes: Any, length: int) -> Any:
+    """Moves the cells of `old_lanes`, which are in order, to `new_lanes`. Drops all other cells."""
+    moved, count = np.empty_like(cells), 0
+    for index in range(cells.shape[1]):
+        lane, position = divmod(int(cells[0, index]), length)
+        rank = np.searchsorted(old_lanes, lane)
+        if rank < len(old_lanes) and old_lanes[rank] == lane:
+            moved[0, count], moved[1, count] = new_lanes[rank] * length + position, cells[1, index]
+            count += 1
+    return moved[:, :count].copy()
 
 
 @kernel
@@ -113,9 +155,9 @@ def _mix(
     start: Any,
     later: Any,
     carried: Any,
-    carry: bool,
+    carrying: int,
 ) -> Any:
-    totals, cells = forward(sides, masks, general, start, later, carried, carry)
+    totals, cells = forward(sides, masks, general, start, later, carried, carrying)
     mixed = totals * GENERAL_SHARE
     size = len(start) // sides.shape[1]
     for lane in range(totals.shape[1]):
@@ -126,7 +168,7 @@ def _mix(
             own = ((masks[lane // WIDTH : lane // WIDTH + 1] >> lane % WIDTH & 1) * 0xFFFF).astype(np.uint16)
             fresh = np.empty((2, 0), np.float32)
             for factors in special:
-                channels, _ = forward(sides[: needed * size], own, factors, start, later, fresh, np.bool_(False))
+                channels, _ = forward(sides[: needed * size], own, factors, start, later, fresh, np.int64(0))
                 for look in range(needed):
                     for total in channels[look, : WIDTH * (promising < totals[look, lane] < decisive)]:
                         mixed[look, lane] += total * (1 - GENERAL_SHARE) / (len(special) * WIDTH)

@@ -30,7 +30,9 @@ from blockmark.schemes.base import (
 )
 from blockmark.schemes.lattice import Schedule, Symbols
 from blockmark.schemes.lattice.alignment import ON_TARGET, align, odds_of_any_word, scores_for
-from blockmark.schemes.lattice.paths import Cells, Lattice, lane_masks
+from blockmark.schemes.lattice.forward import Cells
+from blockmark.schemes.lattice.paths import Lattice, lane_masks
+from blockmark.schemes.lattice.screen import Screen, can_screen
 from blockmark.schemes.lattice.search import Search
 
 Vector = NDArray[np.float64]
@@ -105,7 +107,9 @@ class State(msgspec.Struct, array_like=True):
 class _Followed:
     """Payloads, one in each lane."""
 
-    def __init__(self, schedule: Schedule, payloads: Sequence[int], priors: Sequence[float] | Vector) -> None:
+    def __init__(
+        self, schedule: Schedule, payloads: Sequence[int], priors: Sequence[float] | Vector, *, screened: bool
+    ) -> None:
         self.payloads = payloads
         self.lanes = {payload: lane for lane, payload in enumerate(payloads)}
         self.wanted = schedule.wanted(payloads)
@@ -113,6 +117,7 @@ class _Followed:
         self.prior = np.zeros(len(self.masks) * WIDTH)
         self.prior[: len(priors)] = priors
         self.no_support = np.zeros_like(self.prior)
+        self.screen = Screen(self.wanted, self.prior[: len(payloads)]) if screened else None
 
 
 class _Look(NamedTuple):
@@ -131,13 +136,15 @@ class LatticeScorer(WindowScorer):
         self._threshold = threshold
         self._supported = min(SUPPORTED, threshold / 2)
         self._first_weights = look_weights(0, self._blocks)
-        self._followed = _Followed(schedule, search.payloads, search.priors)
+        # A finder names so few payloads that a screen would save nothing.
+        self._screened = can_screen(schedule) and not self._finder
+        self._followed = _Followed(schedule, search.payloads, search.priors, screened=self._screened)
         self._lattice = Lattice(schedule, search.sharing)
         self.shortest = self._shortest_detectable()
 
     def _shortest_detectable(self) -> int:
         schedule = self._schedule
-        followed = _Followed(schedule, self._search.payloads[:1], [self._followed.prior.max()])
+        followed = _Followed(schedule, self._search.payloads[:1], [self._followed.prior.max()], screened=self._screened)
         # Outside its own block a token's sides are arbitrary, as those of real tokens are.
         flawless = np.random.default_rng(0).integers(
             schedule.alphabet, size=(schedule.length, self._blocks), dtype="u1"
@@ -221,7 +228,7 @@ class LatticeScorer(WindowScorer):
         if not self._finder:
             return self._followed
         payloads = list(dict.fromkeys([*map(int, state.support), *self._finder(sides)]))
-        return _Followed(self._schedule, payloads, [self._search.priors[0]] * len(payloads))
+        return _Followed(self._schedule, payloads, [self._search.priors[0]] * len(payloads), screened=False)
 
     def _known_by_then(self, state: State, sides: Symbols, look: _Look) -> _Look:
         """Drops the payloads that only later tokens gave away, so that a reading does not depend on the cutting."""
@@ -235,7 +242,12 @@ class LatticeScorer(WindowScorer):
 
         The evidence has a row for the segment's start, one after each whole block, and one for a text that ends here.
         """
-        totals, cells = self._lattice.run(sides, followed.masks, state.carried(), carry=carry)
+        if followed.screen:
+            totals, cells = self._lattice.run_screened(
+                sides, followed.masks, followed.screen, state.carried(), carry=carry
+            )
+        else:
+            totals, cells = self._lattice.run(sides, followed.masks, state.carried(), carry=carry)
         before, weights = followed.no_support, self._first_weights
         if state.start:
             before, weights = before.copy(), look_weights(state.start // self.block_length, self._blocks)
