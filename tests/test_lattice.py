@@ -127,7 +127,10 @@ def slow_scores(schedule, tokens, wanted, cells):
 def test_the_screen_equals_its_formula(code, count, agreement, skip):
     key, schedule = key_and_schedule(code)
     tokens, wanted = marked_tokens(key, 11, skip + count, agreement)[skip:], schedule.wanted(range(40))
-    own, carried = screen.Screen(wanted, [1 / 64] * 40), np.array([[35 * schedule.length + 9], [UNIT]], np.float32)
+    own, carried = (
+        screen.Screen(wanted, np.full(40, 1 / 64)),
+        np.array([[35 * schedule.length + 9], [UNIT]], np.float32),
+    )
     cells = np.tile(own._first.astype(int), (40, 1))
     cells[35, 9] = int(screen.FLOOR - screen.PER_NAT * np.log(screen.FLOOR_WEIGHT))
     slow = slow_scores(schedule, tokens, wanted, cells)
@@ -145,7 +148,7 @@ def test_the_screen_equals_its_formula(code, count, agreement, skip):
 def screened_and_whole(schedule, tokens, carried=None, priors=(1 / 64,) * 64):
     wanted, sides = schedule.wanted(range(64)), schedule.sides(np.array(tokens, np.uint32), 0)
     lattice, masks = Lattice(schedule, (64, 64)), lane_masks(wanted, 2)
-    screened = lattice.run_screened(sides, masks, screen.Screen(wanted, priors), carried, carry=True)
+    screened = lattice.run_screened(sides, masks, screen.Screen(wanted, np.array(priors)), carried, carry=True)
     return screened, lattice.run(sides, masks, carried, carry=True)
 
 
@@ -177,6 +180,16 @@ def test_a_payload_with_much_of_the_prior_is_never_screened_out():
     assert np.array_equal(totals[:, 0], whole[:, 0])
 
 
+def test_a_list_keeps_all_that_a_blind_screen_keeps():
+    key, schedule = key_and_schedule()
+    for seed in range(10):
+        tokens = marked_tokens(key, 3, 248, 0.5, seed)
+        (blind, blind_cells), _ = screened_and_whole(schedule, tokens)
+        (listed, cells), _ = screened_and_whole(schedule, tokens, priors=[0.25] + [0.05] * 8 + [1 / 256] * 55)
+        assert np.array_equal(listed[blind > 0], blind[blind > 0])
+        assert np.array_equal(cells, blind_cells)
+
+
 def weak_marks(key, count):
     """Marks near the limit of detection, half of them with deletions, and some that start in the middle of a text."""
     rng = np.random.default_rng(0)
@@ -192,9 +205,9 @@ def test_the_screen_passes_barely_detectable_marks_and_few_unmarked_payloads():
     kept = [np.array_equal(t[-1, w[-1] > 1e4], w[-1, w[-1] > 1e4]) for (t, _), (w, _) in pairs if w[-1].max() > 1e4]
     assert len(kept) > 20
     assert all(kept)
-    own = screen.Screen(schedule.wanted(range(64)), [1 / 64] * 64)
+    own = screen.Screen(schedule.wanted(range(64)), np.full(64, 1 / 64))
     unmarked = rng.integers(2, size=(200, 200, schedule.blocks), dtype=np.uint8)
-    assert np.mean([own.choose(sides, None, carry=False).shape[1] for sides in unmarked]) < 1.5
+    assert np.mean([len(own.choose(sides, None, carry=False).lanes) for sides in unmarked]) < 1.5
 
 
 def test_a_screened_stream_gives_the_same_results_however_it_is_cut():

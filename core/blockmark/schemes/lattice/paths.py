@@ -52,6 +52,8 @@ FIRST_TOKEN_ANYWHERE = 0.11
 LATER_AT_START = 0.1
 LATER_ANYWHERE = 0.04
 
+_DROPPED = -1
+
 
 def _factors(channels: tuple[Channel, ...], schedule: Schedule) -> NDArray[np.float32]:
     """Returns the `factors` of `forward` for each WIDTH channels."""
@@ -99,17 +101,18 @@ class Lattice:
         self, sides: Symbols, masks: NDArray[np.uint16], screen: Screen, carried: Cells | None, *, carry: bool
     ) -> tuple[NDArray[np.float64], Cells]:
         """Does what `run` does for the lanes that the screen chooses. The others have totals of 0, and no cells."""
-        chosen = screen.choose(sides, carried, carry=carry)
-        totals = np.zeros((-(-len(sides) // self._block), len(masks) * WIDTH))
-        if not chosen.size:
+        lanes, first_looks, carrying = screen.choose(sides, carried, carry=carry)
+        totals, length = np.zeros((-(-len(sides) // self._block), len(masks) * WIDTH)), len(self._first)
+        if not len(lanes):
             return totals, NO_CELLS
-        (lanes, first_looks), length = chosen, len(self._first)
         if carried is not None:
-            carried = _renumbered(carried, lanes, np.arange(len(lanes)), length)
-        found, cells = self._run(sides, _masks_of(masks, lanes), carried, carrying=len(lanes) if carry else 0)
-        for own, (lane, first) in enumerate(zip(lanes.tolist(), first_looks.tolist(), strict=True)):
-            totals[first:, lane] = found[first:, own]
-        return totals, _renumbered(cells, np.arange(len(lanes)), lanes, length)
+            packed_lanes = np.full(totals.shape[1], _DROPPED)
+            packed_lanes[lanes] = np.arange(len(lanes))
+            carried = _renumbered(carried, packed_lanes, length)
+        found, cells = self._run(sides, _masks_of(masks, lanes), carried, carrying=carrying)
+        for packed, (lane, first) in enumerate(zip(lanes.tolist(), first_looks.tolist(), strict=True)):
+            totals[first:, lane] = found[first:, packed]
+        return totals, _renumbered(cells, lanes, length)
 
     def _run(
         self, sides: Symbols, masks: NDArray[np.uint16], carried: Cells | None, *, carrying: int
@@ -132,14 +135,13 @@ def _masks_of(masks: Any, lanes: Any) -> Any:
 
 
 @kernel
-def _renumbered(cells: Any, old_lanes: Any, new_lanes: Any, length: int) -> Any:
-    """Moves the cells of `old_lanes`, which are in order, to `new_lanes`. Drops all other cells."""
+def _renumbered(cells: Any, new_lanes: Any, length: int) -> Any:
+    """Moves the cells of each lane to `new_lanes[lane]`, unless that is _DROPPED."""
     moved, count = np.empty_like(cells), 0
     for index in range(cells.shape[1]):
         lane, position = divmod(int(cells[0, index]), length)
-        rank = np.searchsorted(old_lanes, lane)
-        if rank < len(old_lanes) and old_lanes[rank] == lane:
-            moved[0, count], moved[1, count] = new_lanes[rank] * length + position, cells[1, index]
+        if new_lanes[lane] != _DROPPED:
+            moved[0, count], moved[1, count] = new_lanes[lane] * length + position, cells[1, index]
             count += 1
     return moved[:, :count].copy()
 

@@ -9,8 +9,7 @@ A payload's totals count from the block in which one of its cells reaches the ba
 paths, so the scores need to be no probabilities. They were chosen to part human texts from barely detectable marks.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,7 +27,7 @@ FLOOR, FLOOR_WEIGHT = -128, 3e-6
 FIRST_TOKEN_AT_START, FIRST_TOKEN_ANYWHERE, LATER_AT_START = FLOOR + 60, FLOOR + 20, FLOOR + 20
 # For a payload with at most 1/64 of the prior. On 200 unmarked tokens, about one payload in 80 reaches it.
 BAR = FLOOR + 90
-# A mark may begin just before a segment ends. A payload that ends with this score is followed for its cells alone.
+# A mark may begin just before a segment ends. The payloads that end with this score carry their cells on.
 BAR_TO_CARRY = FLOOR + 40
 # So few payloads can have this much of the prior that screening them would save nothing.
 _ALWAYS_FOLLOWED = 1 / 4
@@ -39,22 +38,29 @@ def can_screen(schedule: Schedule) -> bool:
     return schedule.alphabet == 2 and schedule.strength == 1
 
 
+class Choice(NamedTuple):
+    lanes: NDArray[np.int64]
+    """Those to follow."""
+    first_looks: NDArray[np.int64]
+    """For each, the number of blocks whose totals do not count."""
+    carrying: int
+    """This many first lanes carry cells on. Priors have no say in it, so a list cannot cost a payload its cells."""
+
+
 class Screen:
-    def __init__(self, wanted: Symbols, priors: Sequence[float] | NDArray[np.float64]) -> None:
+    def __init__(self, wanted: Symbols, priors: NDArray[np.float64]) -> None:
         """`wanted` is (payloads, positions), and `priors` has one for each payload."""
-        self._gains, self._length = _gains_of(wanted), wanted.shape[1]
-        shares = np.asarray(priors)
+        self._gains = _gains_of(wanted)
         # With more of the prior, a lower total is enough for a verdict.
-        bars = BAR - PER_NAT * np.log(np.maximum(64 * shares, 1))
-        self._bars = np.where(shares < _ALWAYS_FOLLOWED, bars, FLOOR).astype(np.int8)
-        self._first, self._later = np.full((2, self._length), [[FIRST_TOKEN_ANYWHERE], [FLOOR]], np.int8)
+        bars = BAR - PER_NAT * np.log(np.maximum(64 * priors, 1))
+        self._bars = np.where(priors < _ALWAYS_FOLLOWED, bars, FLOOR).astype(np.int8)
+        self._first, self._later = np.full((2, wanted.shape[1]), [[FIRST_TOKEN_ANYWHERE], [FLOOR]], np.int8)
         self._first[0], self._later[:STRIDE] = FIRST_TOKEN_AT_START, LATER_AT_START
 
-    def choose(self, sides: Symbols, carried: Cells | None, *, carry: bool) -> NDArray[np.int64]:
-        """Takes what `Lattice.run` does. Returns (2, n): the lanes to follow, and the block from which each counts."""
+    def choose(self, sides: Symbols, carried: Cells | None, *, carry: bool) -> Choice:
+        """Takes a segment as `Lattice.run` does."""
         start, cells = (self._first, NO_CELLS) if carried is None else (self._later, carried)
-        chosen: NDArray[np.int64] = _choose(sides, self._gains, start, cells, self._bars, carry)
-        return chosen
+        return Choice(*_choose(sides, self._gains, start, cells, self._bars, carry))
 
 
 def _gains_of(wanted: Symbols) -> NDArray[np.int8]:
@@ -114,8 +120,7 @@ def best_scores(given: Any, gains: Any, start: Any, carried: Any) -> Any:
     for index in range(carried.shape[1]):
         lane, position = divmod(int(carried[0, index]), length)
         score = FLOOR + PER_NAT * np.log(carried[1, index] / (UNIT * FLOOR_WEIGHT))
-        if lane < groups * BYTE_WIDTH:
-            cells[lane // BYTE_WIDTH, position, lane % BYTE_WIDTH] = min(max(score, FLOOR), 127)
+        cells[lane // BYTE_WIDTH, position, lane % BYTE_WIDTH] = min(max(score, FLOOR), 127)
     looks = -(-tokens // size)
     scores = np.empty((looks + 1, groups * BYTE_WIDTH), np.int8)
     for group in range(groups):
@@ -136,10 +141,11 @@ def best_scores(given: Any, gains: Any, start: Any, carried: Any) -> Any:
 
 @kernel
 def _choose(given: Any, gains: Any, start: Any, carried: Any, bars: Any, carry: bool) -> Any:
-    scores = best_scores(given, gains, start, carried)
-    chosen, count = np.empty((len(bars), 2), np.int64), 0
-    for lane, bar in enumerate(bars):
-        if scores[-2, lane] >= bar or (carry and scores[-1, lane] >= BAR_TO_CARRY):
-            chosen[count, 0], chosen[count, 1] = lane, np.count_nonzero(scores[:-1, lane] < bar)
-            count += 1
-    return chosen[:count].T.copy()
+    scores = best_scores(given, gains, start, carried)[:, : len(bars)]
+    carries, passes = (scores[-1] >= BAR_TO_CARRY) & carry, scores[-2] >= bars
+    lanes = np.concatenate((np.flatnonzero(carries), np.flatnonzero(passes & ~carries)))
+    first_looks = np.zeros_like(lanes)
+    for index, lane in enumerate(lanes):
+        for look in range(len(scores) - 1):
+            first_looks[index] += scores[look, lane] < bars[lane]
+    return lanes, first_looks, carries.sum()
