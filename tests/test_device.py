@@ -1,5 +1,6 @@
 """Marking a batch of torch logits where they are."""
 
+from collections import Counter
 from unittest import mock
 
 import numpy as np
@@ -12,6 +13,9 @@ from scipy.stats import chisquare
 from blockmark import Detector, Keyring
 from blockmark.marking import device
 from blockmark.marking.transformers_adapter import MarkProcessor
+from blockmark.schemes.weave.marker import TURN
+from blockmark.schemes.weave.race import DRAWS, form_teams
+from blockmark.text.plain import BLANK
 from blockmark.text.tokenizer import load_tokenizer
 from tests.conftest import GPT2, make_key, plain_words
 from tests.test_session import END, KEYS, WIDTH, session_for
@@ -71,3 +75,17 @@ def test_each_row_gets_its_own_id_and_little_leaves_the_device(scheme):
     texts = load_tokenizer(GPT2).reference.decode_batch(tokens[:, 1:].tolist())
     assert [result.payload for result in Detector(Keyring([key])).detect_batch(texts)] == list(range(rows))
     assert sum(moved) <= 150 * rows * 2048
+
+
+@pytest.mark.parametrize("lead", [0.0, 0.3, 0.9, 1.0])
+@pytest.mark.parametrize("leader", [3, 45, 50])
+def test_teams_are_the_draws_of_each_piece_in_order(lead, leader):
+    rng, pieces = np.random.default_rng(0), np.array([*range(40), *range(10), BLANK], np.uint32)
+    draws = np.where(rng.random((30, DRAWS)) < lead, leader, rng.integers(51, size=(30, DRAWS))).astype(np.int32)
+    expected = [
+        (row, piece, own[pieces[own] == piece][0], weight)
+        for row, own in enumerate(draws)
+        for piece, weight in Counter(pieces[own].tolist()).items()
+        if BLANK not in (piece, pieces[own[0]])
+    ]
+    assert form_teams(np.zeros(30, TURN), np.ones(30, np.bool_), draws, pieces)[0].tolist() == expected

@@ -26,6 +26,8 @@ class Turns(History):
         self.turn, self.text = self._start
         self.ending: Ending | None = Ending()
         self.used_contexts: set[bytes] = set()
+        self.unused = True
+        """Whether no earlier token has used the turn's context."""
 
     def _forget_beyond(self, count: int) -> None:
         if count < self.done:
@@ -47,5 +49,6 @@ def catch_up(histories: Sequence[Turns], marker: SamplingMarker, texts: RecentTe
         for history, token, turn, text, ending in zip(histories, tokens, turns, records, endings, strict=True):
             if carries(token):
                 history.used_contexts.add(history.turn[:CONTEXT_LENGTH])
+            history.unused = turn[:CONTEXT_LENGTH] not in history.used_contexts
             history.turn, history.text, history.ending = turn, text, ending
             history.done += 1

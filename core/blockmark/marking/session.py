@@ -20,7 +20,7 @@ from blockmark.marking.history import History
 from blockmark.marking.picking import Turns, catch_up
 from blockmark.marking.recording import Recording
 from blockmark.schemes import has_marker
-from blockmark.schemes.base import CONTEXT_LENGTH, DRAW_BITS, BiasMarker, Marker, SamplingMarker
+from blockmark.schemes.base import DRAW_BITS, BiasMarker, Marker, SamplingMarker
 from blockmark.text.reader import Reader, reader_for
 from blockmark.text.tokenizer import Tokenizer, find_tokenizer, load_tokenizer
 
@@ -200,7 +200,7 @@ class Picking:
         histories = cast("list[Turns]", [session.history for session in sessions])
         catch_up(histories, marker, sessions[0].mark.recent_texts)
         self._turns = [history.turn for history in histories]
-        self._unused = [history.turn[:CONTEXT_LENGTH] not in history.used_contexts for history in histories]
+        self._unused = [history.unused for history in histories]
         self.numbers = marker.random_numbers(self._turns)
 
     def choose(self, draws: NDArray[np.int32]) -> NDArray[np.int32]:

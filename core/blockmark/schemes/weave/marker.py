@@ -14,11 +14,13 @@ from blockmark.schemes.weave import last_look, race
 from blockmark.schemes.weave.contexts import BLOCK, MEMORY, next_context
 from blockmark.schemes.weave.opening import follow_opening
 from blockmark.schemes.weave.pattern import Pattern
-from blockmark.schemes.weave.terms import part_of
+from blockmark.schemes.weave.terms import Keyed, part_of
 from blockmark.text.plain import BLANK
 from blockmark.text.tokenizer import Tokens
 
 _MOST_SYMBOLS = 15
+# Only an id's evidence needs them, and an opening has none.
+_NO_RATIOS = np.empty(0, np.float32)
 
 TURN = np.dtype(
     [
@@ -57,7 +59,9 @@ class WeaveMarker:
         depth = MEMORY + lexicon.context_tokens
         due, tokens, bounds = _move_on(following, recent, kept, lexicon.entries, lexicon.context_mask, depth)
         if len(due):
-            keyed, bounds = self._pattern.keyed(tokens, bounds)
+            inputs, places, bets, starts_post, bounds = self._pattern.scored(tokens, bounds, 0, 0)
+            symbols, rows, _, opening = self._pattern.numbers(inputs)
+            keyed = Keyed(places, bets, starts_post, symbols, rows, _NO_RATIOS, opening)
             _check_openings(following, due, keyed, bounds, self._terms, self._goal, self._most_nats)
         return following.view(f"V{TURN.itemsize}").tolist()  # type: ignore[no-any-return]
 

@@ -18,6 +18,8 @@ DRAWS = 512
 # show little of the mark, and two texts that have parted stay apart.
 LIKELY = 0.1
 _SLOTS = 4 * DRAWS
+# The first draws, from which the most common token is guessed.
+_GLANCE = 8
 
 TEAM = np.dtype([("row", "i4"), ("piece", "u4"), ("token", "i4"), ("weight", "i4")])
 """The draws of one row that have one piece. They run as one, for the token that came first."""
@@ -62,23 +64,23 @@ def form_teams(turns: Any, unused: Any, draws: Any, pieces: Any) -> Any:
     for row in range(len(draws)):
         if not unused[row] or pieces[min(np.uint32(draws[row, 0]), last_token)] == BLANK:
             continue
-        first = count
-        distinct = _without_repeats_of_first(draws[row], others)
+        first, common = count, _common_draw(draws[row])
+        distinct = _without_repeats_of(common, draws[row], others)
         # In a loop with no branch, so that the processor can wait for many of them at once.
         for at in range(np.uint64(distinct)):
             their_pieces[at] = pieces[min(np.uint32(others[at]), last_token)]
         for at in range(np.uint64(distinct)):
             token, piece = others[at], their_pieces[at]
+            weight = 1 + (draws.shape[1] - distinct if token == common else 0)
             slot = np.uint32(piece * 0x9E3779B1) // np.uint32((1 << 32) // _SLOTS)
             while slots[slot] >= first and teams[np.uint32(slots[slot])].piece != piece:
                 slot = np.uint32((slot + 1) % _SLOTS)
             if slots[slot] >= first:
-                teams[np.uint32(slots[slot])].weight += 1
+                teams[np.uint32(slots[slot])].weight += weight
             elif piece != BLANK:
                 team = teams[np.uint32(count)]
-                team.row, team.piece, team.token, team.weight = row, piece, token, 1
+                team.row, team.piece, team.token, team.weight = row, piece, token, weight
                 slots[slot], count = count, count + 1
-        teams[first].weight += draws.shape[1] - distinct
         if turns[row].opening and turns[row].place < EARLY_TOKENS:
             _join_likely(teams[first:count])
         context, repeats = turns[row].context, turns[row].repeats << np.uint64(40)
@@ -88,13 +90,29 @@ def form_teams(turns: Any, unused: Any, draws: Any, pieces: Any) -> Any:
 
 
 @inline
-def _without_repeats_of_first(draws: Any, others: Any) -> int:
-    """Writes those draws to `others`, and returns their number. Most draws are of one token, and this has no branch."""
-    first = others[0] = draws[0]
-    count = np.uint64(1)
-    for index in range(np.uint64(len(draws))):
+def _common_draw(draws: Any) -> Any:
+    """Returns the most frequent of the first few draws. A wrong guess at the most common token costs only time."""
+    common, most, glance = draws[0], 0, min(_GLANCE, len(draws))
+    for index in range(glance):
+        count = 0
+        for other in range(glance):
+            count += draws[other] == draws[index]
+        if count > most:
+            common, most = draws[index], count
+    return common
+
+
+@inline
+def _without_repeats_of(common: Any, draws: Any, others: Any) -> int:
+    """Writes the draws to `others`, with only the first of `common`, and returns their number."""
+    count, met = np.uint64(0), False
+    while not met:
+        others[count], met = draws[count], draws[count] == common
+        count += np.uint64(1)
+    # With no branch, which the processor could not predict.
+    for index in range(count, np.uint64(len(draws))):
         others[count] = draws[index]
-        count += np.uint64(draws[index] != first)
+        count += np.uint64(draws[index] != common)
     return int(count)
 
 
