@@ -25,7 +25,7 @@ HIT, MISS, INSERT, DELETE = 3, -8, -12, -12
 FLOOR, FLOOR_WEIGHT = -128, 3e-6
 # Paths that start with the text or with the schedule have a lead, as they do in the prior.
 FIRST_TOKEN_AT_START, FIRST_TOKEN_ANYWHERE, LATER_AT_START = FLOOR + 60, FLOOR + 20, FLOOR + 20
-# For a payload with at most 1/64 of the prior. On 200 unmarked tokens, about one payload in 80 reaches it.
+# For a payload with at most 1/64 of the prior. On 200 unmarked tokens, about one payload in 70 reaches it.
 BAR = FLOOR + 90
 # A mark may begin just before a segment ends. The payloads that end with this score carry their cells on.
 BAR_TO_CARRY = FLOOR + 40
