@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import confluent_kafka
+import psutil
 
 from benchmarks import corpus
 from benchmarks.chat import text_of
@@ -59,6 +60,25 @@ def cost(kafka, folder, options):
     corpus.table(["CPU µs a post", "`detect`", "Processor, one post a record", "200 a record"], rows)
 
 
+def scaling(kafka, folder, options):
+    """By the clock, on a backlog. The broker shares the machine's cores."""
+    events = posts(options.data, 2 * POSTS, 2 * POSTS // POSTS_AN_AUTHOR)
+    records, body = [(None, encode(some)) for some in itertools.batched(events, 200, strict=True)], []
+    for count in (1, 2):
+        with Rig(kafka, folder) as rig:
+            others = [rig.deployment.processor().wait_for("processing 2") for _ in range(count - 1)]
+            rig.service.wait_for(f"processing {4 // count}")
+            broker, own = psutil.Process(kafka.process.pid), [psutil.Process(one.process.pid) for one in others]
+            before = [sum(one.cpu_times()[:2]) for one in (broker, rig.process, *own)]
+            rate = rig.work_off(records, 4 * POSTS, beside=own)[1] / 2
+            used = [
+                sum(one.cpu_times()[:2]) - was for one, was in zip((broker, rig.process, *own), before, strict=True)
+            ]
+            cores = [f"{seconds * rate / 2 / POSTS:.2f}" for seconds in (sum(used[1:]), used[0])]
+            body.append([count, f"{rate:,.0f}", f"{2 * POSTS / sum(used[1:]):,.0f}", *cores])
+    corpus.table(["Processors", "Posts a second", "A CPU-second", "Cores: processors", "Broker"], body)
+
+
 def bots(data):
     """The key's label, and five rounds in which each bot posts 20 tokens of a chat model."""
     made, rng = corpus.generations(data, "report", "posts"), random.Random(0)
@@ -76,7 +96,7 @@ def crowd(kafka, folder, options):
     body = []
     for authors in (10_000, options.authors):
         with Rig(kafka, folder) as rig:
-            humans, sent, peak = posts(options.data, authors, authors), 0, 0
+            humans, sent = posts(options.data, authors, authors), 0
             for planted in bots(options.data)[1]:
                 events = itertools.chain(itertools.islice(humans, authors // POSTS_AN_AUTHOR), planted)
                 for part in itertools.batched(events, 200_000, strict=False):
@@ -117,7 +137,7 @@ def restart_seconds(rig, earlier_posts, *options):
 
 
 def main():
-    parts = {part.__name__: part for part in (cost, crowd)}
+    parts = {part.__name__: part for part in (cost, scaling, crowd)}
     parser = corpus.arguments(__doc__)
     parser.add_argument("--only", choices=parts, action="append")
     parser.add_argument("--authors", type=int, default=10_000_000)

@@ -51,13 +51,18 @@ class Rig(contextlib.ExitStack):
             self.producer.produce(self.events, value, key)
         self.producer.flush()
 
-    def work_off(self, records, outputs):
-        """Outputs per CPU-second and per second, on a backlog that is built while the job is stopped."""
-        self.process.send_signal(signal.SIGSTOP)
+    def work_off(self, records, outputs, beside=()):
+        """Outputs per CPU-second and per second, on a backlog that is built while the job is stopped.
+
+        The processes `beside` it are stopped too.
+        """
+        for process in (self.process, *beside):
+            process.send_signal(signal.SIGSTOP)
         self.send(records)
         goal = self.written() + outputs
         cpu, started = sum(self.process.cpu_times()[:2]), time.monotonic()
-        self.process.send_signal(signal.SIGCONT)
+        for process in (self.process, *beside):
+            process.send_signal(signal.SIGCONT)
         wait_until(lambda: self.written() >= goal, "the outputs", 600)
         return outputs / (sum(self.process.cpu_times()[:2]) - cpu), outputs / (time.monotonic() - started)
 
