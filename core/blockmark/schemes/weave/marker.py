@@ -59,9 +59,9 @@ class WeaveMarker:
         depth = MEMORY + lexicon.context_tokens
         due, tokens, bounds = _move_on(following, recent, kept, lexicon.entries, lexicon.context_mask, depth)
         if len(due):
-            inputs, places, bets, starts_post, bounds = self._pattern.scored(tokens, bounds, 0, 0)
+            inputs, places, bets, bounds = self._pattern.scored(tokens, bounds, 0, 0)
             symbols, rows, _, opening = self._pattern.numbers(inputs)
-            keyed = Keyed(places, bets, starts_post, symbols, rows, _NO_RATIOS, opening)
+            keyed = Keyed(places, bets, symbols, rows, _NO_RATIOS, opening)
             _check_openings(following, due, keyed, bounds, self._terms, self._goal, self._most_nats)
         return following.view(f"V{TURN.itemsize}").tolist()  # type: ignore[no-any-return]
 
