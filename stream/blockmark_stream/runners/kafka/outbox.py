@@ -13,7 +13,7 @@ from blockmark_stream.runners.kafka.partitioning import murmur2
 from blockmark_stream.runners.kafka.publisher import Headers, Publisher
 from blockmark_stream.step import Output
 
-# Other tasks get a turn after this many updates.
+# Other tasks get a turn after this many updates. A turn after fewer would cut one request to the broker into several.
 _UPDATES_AT_ONCE = 200
 
 
@@ -26,11 +26,12 @@ class Outbox:
         topic, partition = origin
         lanes_of, name = self._publisher.lanes, self._broker.topic
         for first in range(0, len(output.updates), _UPDATES_AT_ONCE):
+            if first:
+                await asyncio.sleep(0)
             lanes = await lanes_of(name("updates"))
             for update in output.updates[first : first + _UPDATES_AT_ONCE]:
                 key = update.subject.name.encode()
                 lanes[murmur2(key) % len(lanes)].add(key, update.to_json(), headers_of(update, topic, partition))
-            await asyncio.sleep(0)
         for alert in output.alerts:
             await self._add(
                 name("alerts"), alert.subject.name, alert.to_json(), headers_of(alert.update, topic, partition)
