@@ -193,7 +193,9 @@ def test_a_platforms_topic_with_read_access_only(deployment, kafka, certificates
     assert refused.process.wait(60) == 2
     needed = [line.split()[0] for line in refused.log.splitlines() if line.startswith("  ")]
     changelogs = [f"state.{group}.{source}" for source in (topic, deployment.broker.topic("authors"))]
-    assert needed == [deployment.broker.topic(n) for n in ("authors", "updates", "alerts", "rejected", *changelogs)]
+    assert needed == [
+        deployment.broker.topic(n) for n in ("authors", "updates", "alerts", "rejected", "notices", *changelogs)
+    ]
     assert "3 partitions and cleanup.policy=compact" in refused.log
     assert "TOPIC_AUTHORIZATION_FAILED: Authorization failed" in refused.log
 

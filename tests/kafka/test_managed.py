@@ -115,7 +115,7 @@ def test_describe_gives_the_brokers_id_of_a_topic(deployment, admin):
     ensure_topics(deployment.broker, ["alerts"], partitions=2)
     expected = admin.describe_topics(TopicCollection([name]))[name].result().topic_id
     halves = (expected.get_most_significant_bits(), expected.get_least_significant_bits())
-    ((partitions, topic_id),) = describe(deployment.broker, [name, "no-such-topic"]).values()
+    ((_, partitions, topic_id, _),) = describe(deployment.broker, [name, "no-such-topic"]).values()
     assert (partitions, topic_id.replace("-", "")) == (2, "".join(f"{half % (1 << 64):016x}" for half in halves))
 
 

@@ -94,7 +94,7 @@ class Fields:
                 with contextlib.suppress(InputError):
                     author = read_name(lookup(record, self.author), self.author)
                     event.author = None if author is None or author.strip().lower() in _NOBODY else author
-            if not event.name and not event.author:
+            if event.deleted and not (event.name or event.author):
                 raise InputError("missing_id", f"a deletion needs an id in {self.id!r}, or an author and no text")
             return event
         except InputError as error:

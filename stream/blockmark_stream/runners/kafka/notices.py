@@ -29,7 +29,8 @@ class Notices:
 
     def read(self, record: Any) -> None:
         """Passes over anything that is not ours."""
-        self.next_offset = record.offset + 1
+        if record.partition == 0:  # erasures go there, however many the topic has been given
+            self.next_offset = record.offset + 1
         kind, _, name = (record.key or b"").partition(b"/")
         with contextlib.suppress(ValueError, TypeError):
             stamp = msgspec.json.decode(record.value, type=_Value).time or record.timestamp / 1000
@@ -70,26 +71,27 @@ class Layout(NamedTuple):
 
 
 def prepare(broker: Broker, group: str, sources: Sequence[str], partitions: int) -> Layout:
-    """Creates the topics that a group needs. A source's partitions are noted before its changelog follows them."""
-    ensure_topics(broker, ["updates", "alerts", "rejected", "notices"], partitions=partitions, sources=sources)
+    """Creates the topics that a group needs, and reads the notices so far."""
+    changelogs = {name: changelog_of(broker, group, name) for name in sources}
+    before = describe(broker, list(changelogs.values()))
+    kinds = ["updates", "alerts", "rejected", "notices"]
+    ensure_topics(broker, kinds, partitions=partitions, sources=sources, group=group)
     check_group(broker, group)
-    notices, changelogs = Notices(), {name: changelog_of(broker, group, name) for name in sources}
+    notices = Notices()
     for records in follow(broker, broker.topic("notices"), to_end=True):
         for record in records:
             notices.read(record)
     topics, counts, news = describe(broker, [*sources, *changelogs.values()]), {}, []
-    for name in sources:
+    for name, changelog in changelogs.items():
         known = set(notices.counts(group, topics[name]))
-        seen = {
-            min(topics[one].partitions, topics[name].partitions) for one in (name, changelogs[name]) if one in topics
-        }
+        # A group that 0.1.0 ran has left no notices, but its changelog shows what it had.
+        seen = {topics[name].partitions, before.get(changelog, topics[name]).partitions}
         counts[name] = sorted(known | seen)
         news += [_count_key(group, topics[name], count) for count in seen - known]
     if news:
         with Producer(broker, broker.topic("notices")) as producer:
             for key in news:
                 producer.send_record(b"{}", key)
-    widened = [name for name in sources if len(counts[name]) > 1 and name != broker.topic("authors")]
-    ensure_topics(broker, [], sources=sources, group=group, widened=widened)
-    topics |= describe(broker, list(changelogs.values()))
+    if widened := [name for name in sources if len(counts[name]) > 1 and name != broker.topic("authors")]:
+        ensure_topics(broker, [], sources=sources, group=group, widened=widened)
     return Layout({name: Source(topics[name], topics[changelogs[name]], counts[name]) for name in sources}, notices)

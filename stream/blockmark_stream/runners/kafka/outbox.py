@@ -11,6 +11,7 @@ from blockmark_stream.records.updates import encode
 from blockmark_stream.runners.kafka.notices import Layout, erasure_record
 from blockmark_stream.runners.kafka.partitioning import murmur2
 from blockmark_stream.runners.kafka.publisher import Headers, Publisher
+from blockmark_stream.runners.kafka.watchdog import Watchdog
 from blockmark_stream.step import Output
 
 # Other tasks get a turn after this many updates. A turn after fewer would cut one request to the broker into several.
@@ -18,7 +19,8 @@ _UPDATES_AT_ONCE = 200
 
 
 class Outbox:
-    def __init__(self, publisher: Publisher, broker: Broker, group: str, layout: Layout) -> None:
+    def __init__(self, publisher: Publisher, broker: Broker, group: str, layout: Layout, watchdog: Watchdog) -> None:
+        self._watchdog = watchdog
         self._publisher, self._broker, self._group, self._layout = publisher, broker, group, layout
 
     async def send(self, origin: tuple[str, int], output: Output) -> None:
@@ -27,6 +29,7 @@ class Outbox:
         lanes_of, name = self._publisher.lanes, self._broker.topic
         for first in range(0, len(output.updates), _UPDATES_AT_ONCE):
             if first:
+                self._watchdog.note_progress()
                 await asyncio.sleep(0)
             lanes = await lanes_of(name("updates"))
             for update in output.updates[first : first + _UPDATES_AT_ONCE]:

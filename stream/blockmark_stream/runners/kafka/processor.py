@@ -127,7 +127,7 @@ class Processor:
 
     @functools.cached_property
     def _outbox(self) -> Outbox:
-        return Outbox(self._publisher, self._broker, self._group, self.layout)
+        return Outbox(self._publisher, self._broker, self._group, self.layout, self.watchdog)
 
     def problem(self) -> str | None:
         """Returns why it cannot do its work now."""
