@@ -38,7 +38,7 @@ from blockmark_stream.runners.kafka.faust_adapter import App, Records, committed
 from blockmark_stream.runners.kafka.moving import Mover
 from blockmark_stream.runners.kafka.notices import Layout
 from blockmark_stream.runners.kafka.outbox import Outbox
-from blockmark_stream.runners.kafka.publisher import Publisher
+from blockmark_stream.runners.kafka.publisher import Publisher, new_producer
 from blockmark_stream.runners.kafka.restoring import Changelogs
 from blockmark_stream.runners.kafka.side_reader import follow_notices
 from blockmark_stream.runners.kafka.watchdog import Watchdog
@@ -115,6 +115,9 @@ class Processor:
         """None until the assigned partitions are restored and positioned."""
         self._broker, self._group, self._step, self._fields = broker, group, step, fields
         self._changelogs = Changelogs(broker, layout, disk)
+        # A producer has one request at a time on its way to a broker, so updates would wait behind states.
+        self._state_producer = new_producer(broker)
+        self._state_publisher = Publisher(self._state_producer)
         self._from_latest = from_latest
         self._assigned: set[TopicPartition] | None = None
         self._lock, self._knows_notices = asyncio.Lock(), asyncio.Event()
@@ -139,6 +142,7 @@ class Processor:
 
     async def run(self, stop: asyncio.Event) -> None:
         """Starts it, raises its first failure, and drains it once `stop` is set."""
+        await self._state_producer.start()
         following = follow_notices(self._broker, self.layout.notices, self._knows_notices)
         tasks = [asyncio.create_task(self.app.start()), asyncio.create_task(following)]
         while not stop.is_set():
@@ -338,7 +342,7 @@ class Processor:
             topic = self.layout.sources[source].changelog
             rows = [row for row in states.items() if changelog.follows_commit(*row) == committed]
             for some in itertools.batched(rows, _STATES_AT_ONCE, strict=False):
-                lane = (await self._publisher.lanes(topic.name, number + 1))[number]
+                lane = (await self._state_publisher.lanes(topic.name, number + 1))[number]
                 for key, state in some:
                     lane.add(key, state if self._fits(state, topic) else None)
                 await asyncio.sleep(0)

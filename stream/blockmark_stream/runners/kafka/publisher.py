@@ -4,10 +4,20 @@ import asyncio
 from collections import deque
 from typing import Any, NamedTuple
 
+from aiokafka import AIOKafkaProducer
+
+from blockmark_stream.broker.connection import Broker
+from blockmark_stream.broker.topics import MAX_MESSAGE_BYTES
+
 Headers = list[tuple[str, bytes]] | None
 
 # A partition's records wait in up to this many batches, and then the processor waits too.
 _MOST_BATCHES = 16
+
+
+def new_producer(broker: Broker) -> Any:
+    ours = {"max_request_size": MAX_MESSAGE_BYTES, "max_batch_size": 1 << 18, "request_timeout_ms": 30_000}
+    return AIOKafkaProducer(**broker.settings(AIOKafkaProducer, **ours, enable_idempotence=True))
 
 
 class _Batch(NamedTuple):
