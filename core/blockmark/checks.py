@@ -19,6 +19,7 @@ class Check:
     def __init__(self, key: Key, tokenizer: Tokenizer, question: Question) -> None:
         self.key = key
         self.issued, self.list_lost = question.issued, question.list_lost
+        self.list_digest = "" if self.issued is None else self.issued.digest
         self.uses_list = self.issued is not None and len(self.issued.below(key.scheme.payload_count)) > 0
         """A list with no payload in the key's range leaves it blind."""
         asked = question if self.uses_list else question._replace(issued=None)

@@ -225,7 +225,7 @@ class Detector:
     def open(self) -> Progress:
         """Returns the state of a new stream, for callers that store it themselves. Others use `stream`."""
         tracks: dict[str, Track | None] = {
-            one.name: Track(list_digest=_list_digest(one.check)) for one in self._first_passes
+            one.name: Track(list_digest=one.check.list_digest) for one in self._first_passes
         }
         return Progress(tracks, {one.tape: Tape() for one in self._first_passes}, looks=self.looks)
 
@@ -282,7 +282,7 @@ class Detector:
     def _opening_pass(self, name: str, track: Track, kept_lists: Mapping[str, IdList]) -> Pass:
         """Returns a pass under the list that a stream opened with."""
         current, digest = self._passes[name], track.list_digest
-        if digest == _list_digest(current.check):
+        if digest == current.check.list_digest:
             return current
         issued = self.lists.get(digest) or kept_lists.get(digest)
         lost = bool(digest) and issued is None
@@ -323,10 +323,6 @@ def _issued_under(keyring: Keyring, payloads: Payloads | None, ledger: Ledger | 
     except LedgerError as error:
         _log.warning("%s; detecting without its list of ids", error)
         return issued
-
-
-def _list_digest(check: Check) -> str:
-    return "" if check.issued is None else check.issued.digest
 
 
 def _no_weaker_than(earlier: Reading, reading: Reading) -> Reading:

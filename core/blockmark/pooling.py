@@ -38,7 +38,7 @@ class Pooler:
         self._by_key: dict[str, KeyPooler] = {}
         for key_id, one in self._passes.items():
             assert isinstance(one.check.scorer, WeaveScorer)
-            digest = one.check.issued.digest if one.check.issued is not None and one.check.uses_list else ""
+            digest = one.check.list_digest if one.check.uses_list else ""
             self._by_key[key_id] = KeyPooler(
                 key_id, one.check.scorer, keys=len(passes), threshold=self._threshold, list_digest=digest
             )

@@ -43,6 +43,10 @@ class Event(msgspec.Struct, gc=False):
     author: str | None = None
 
     @property
+    def deletes_author(self) -> bool:
+        return self.deleted and not self.name
+
+    @property
     def concerns_a_stream(self) -> bool:
         """Whether it needs the state that is kept under its name. Most whole posts can be scored anywhere."""
         return self.seq is not None or self.deleted or self.revision > 0

@@ -256,7 +256,7 @@ class SqliteRunner(Backend):
 
 
 def _deletes_author(record: Record) -> bool:
-    return type(record) is Event and record.deleted and not record.name
+    return type(record) is Event and record.deletes_author
 
 
 def _fewer(table: Sized) -> int:

@@ -14,6 +14,7 @@ from blockmark import ConfigError, Detector, Result
 from blockmark.content import check_content
 from blockmark.schemes.base import NO_TOKEN
 from blockmark_stream.records.events import AuthorPost, Batch, Deletion, Event
+from blockmark_stream.records.subjects import Subject
 from blockmark_stream.step.limits import Allowance, Limits
 from blockmark_stream.step.output import Output
 from blockmark_stream.step.patience import Patience
@@ -89,7 +90,7 @@ class _Turn:
                     self._expire_streams()
                 result = next(scored, None) if record.seq is None and type(record.content) is str else None
                 may_be_erased = record.time <= erasures.latest and not record.deleted
-                if may_be_erased and erasures.covers(record.time, record.name, record.author):
+                if may_be_erased and erasures.covers(record.time, Subject("post", record.name), record.author):
                     if record.seq is not None and not states.stream(record.name):
                         self._streams.erase(record.name, record.offset, record.revision)
                     continue

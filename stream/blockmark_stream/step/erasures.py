@@ -23,7 +23,7 @@ class Erasures:
     def stamp_of(self, subject: Subject) -> float:
         return self._stamps.get(subject, -math.inf)
 
-    def covers(self, stamp: float, post: str, author: str | None) -> bool:
-        """Tells whether an event with this timestamp came before a deletion of its post or its author."""
-        subjects = [Subject("post", post), *([] if author is None else [Subject("author", author)])]
-        return any(stamp <= self.stamp_of(subject) for subject in subjects)
+    def covers(self, stamp: float, subject: Subject, author: str | None) -> bool:
+        """Tells whether an event with this timestamp came before a deletion of its subject or its author."""
+        subjects = [subject] if author is None else [subject, Subject("author", author)]
+        return any(stamp <= self.stamp_of(one) for one in subjects)

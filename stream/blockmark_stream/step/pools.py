@@ -58,8 +58,9 @@ class Pools:
 
     def _is_erased(self, post: AuthorPost) -> bool:
         """A deletion may overtake its post, if they come from two partitions."""
-        is_overtaken = post.stamp < self._states.deleted_posts.stamp_of(Subject("post", post.name))
-        return is_overtaken or self._states.erasures.covers(post.stamp, post.name, post.author)
+        subject = Subject("post", post.name)
+        is_overtaken = post.stamp < self._states.deleted_posts.stamp_of(subject)
+        return is_overtaken or self._states.erasures.covers(post.stamp, subject, post.author)
 
     def _put_in(self, post: AuthorPost, state: AuthorState, own_hash: bytes, digest: int) -> None:
         assert post.sketched

@@ -75,15 +75,15 @@ class Streams:
             self._store(event.name, StreamState(revision=event.revision, offset=max(event.offset, state.offset)))
 
     def _delete(self, event: Event) -> None:
-        subject = Subject("post", event.name) if event.name else Subject("author", event.author or "")
-        if not event.name:
+        subject = Subject("author", event.author or "") if event.deletes_author else Subject("post", event.name)
+        if event.deletes_author:
             self._erase_by({subject.name: event.time})
         elif state := self._states.stream(event.name):
             if state.accounts_for(event.offset):
                 return
             self.erase(event.name, event.offset, state.revision)
         self._output.updates.append(Erasure(subject, event.time))
-        if self._detector.pools or not event.name:
+        if self._detector.pools or event.deletes_author:
             self._output.posts.append(Deletion(subject, event.time, event.offset))
 
     def heed(self, notices: Sequence[Deletion]) -> None:

@@ -18,7 +18,7 @@ from faust.transport.drivers import aiokafka as driver
 
 from blockmark import ConfigError
 from blockmark_stream.broker.connection import Broker
-from blockmark_stream.broker.topics import MAX_MESSAGE_BYTES
+from blockmark_stream.runners.kafka.publisher import producer_settings
 
 # An override of a method that has been renamed would never be called, and nothing would say so. For `_settings_auth`,
 # that would drop the producer's TLS.
@@ -115,8 +115,7 @@ class _Consumer(driver.Consumer):
 
 class _Producer(driver.Producer):
     def _settings_auth(self) -> dict[str, Any]:
-        # Idempotence keeps a stream's updates in order through retries.
-        return dict(self.app.broker.settings(aiokafka.AIOKafkaProducer, enable_idempotence=True))
+        return producer_settings(self.app.broker)  # they take the place of Faust's own
 
 
 class _Transport(driver.Transport):
@@ -133,9 +132,6 @@ class App(faust.App):
             topic_allow_declare=False,
             topic_disable_leader=True,
             broker_session_timeout=SESSION_SECONDS * 6,  # only how long Faust waits before it logs a trace
-            producer_max_request_size=MAX_MESSAGE_BYTES,
-            producer_max_batch_size=1 << 18,
-            producer_request_timeout=30,
             key_serializer="raw",
             value_serializer="raw",
         )

@@ -155,8 +155,7 @@ class Follower(Backend):
 
     def _is_erased(self, alert: Update) -> bool:
         """Alerts are read from further back than the updates that have their erasures."""
-        erasures = self._processor.layout.notices.erasures
-        return alert.stamp <= erasures.stamp_of(alert.subject) or erasures.covers(alert.stamp, "", alert.author)
+        return self._processor.layout.notices.erasures.covers(alert.stamp, alert.subject, alert.author)
 
     async def _text_of(self, update: Update, source: str | None) -> str | None:
         """Reads the events again, so that no copy of the text is kept here."""

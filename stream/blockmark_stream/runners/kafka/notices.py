@@ -1,6 +1,8 @@
 """The topic of notices, which every processor reads whole: erasures, and how many partitions each source has had."""
 
+import bisect
 import contextlib
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -42,7 +44,8 @@ class Notices:
                 self._deletions.append((record.offset, Deletion(subject, stamp, is_notice=True)))
 
     def deletions_from(self, offset: int) -> list[Deletion]:
-        return [deletion for place, deletion in self._deletions if place >= offset]
+        first = bisect.bisect_left(self._deletions, offset, key=operator.itemgetter(0))
+        return [deletion for _, deletion in self._deletions[first:]]
 
     def counts(self, group: str, topic: Topic) -> list[int]:
         prefix = _count_key(group, topic, "")
@@ -68,6 +71,8 @@ class Source(NamedTuple):
 class Layout(NamedTuple):
     sources: dict[str, Source]
     notices: Notices
+    widened: list[str]
+    """The sources of events that have gained partitions, and so have a topic of moved pieces."""
 
 
 def prepare(broker: Broker, group: str, sources: Sequence[str], partitions: int) -> Layout:
@@ -94,4 +99,5 @@ def prepare(broker: Broker, group: str, sources: Sequence[str], partitions: int)
                 producer.send_record(b"{}", key)
     if widened := [name for name in sources if len(counts[name]) > 1 and name != broker.topic("authors")]:
         ensure_topics(broker, [], sources=sources, group=group, widened=widened)
-    return Layout({name: Source(topics[name], topics[changelogs[name]], counts[name]) for name in sources}, notices)
+    described = {name: Source(topics[name], topics[changelogs[name]], counts[name]) for name in sources}
+    return Layout(described, notices, widened)

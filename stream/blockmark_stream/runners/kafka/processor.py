@@ -22,7 +22,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import msgspec
-from aiokafka import TopicPartition, errors
+from aiokafka import AIOKafkaProducer, TopicPartition, errors
 from aiokafka.structs import OffsetAndMetadata
 
 from blockmark import ConfigError
@@ -38,7 +38,7 @@ from blockmark_stream.runners.kafka.faust_adapter import App, Records, committed
 from blockmark_stream.runners.kafka.moving import Mover
 from blockmark_stream.runners.kafka.notices import Layout
 from blockmark_stream.runners.kafka.outbox import Outbox
-from blockmark_stream.runners.kafka.publisher import Publisher, new_producer
+from blockmark_stream.runners.kafka.publisher import Publisher, producer_settings
 from blockmark_stream.runners.kafka.restoring import Changelogs
 from blockmark_stream.runners.kafka.side_reader import follow_notices
 from blockmark_stream.runners.kafka.watchdog import Watchdog
@@ -105,8 +105,7 @@ class Processor:
         from_latest: bool,
     ) -> None:
         self.layout, self._pools_topic = layout, broker.topic("authors")
-        widened = (name for name, source in layout.sources.items() if len(source.counts) > 1)
-        self._moved = {moved_of(broker, group, name): name for name in widened if name != self._pools_topic}
+        self._moved = {moved_of(broker, group, name): name for name in layout.widened}
         self.app = App(broker, group, [*layout.sources, *self._moved], self)
         self.watchdog = Watchdog()
         self.failure: BaseException | None = None
@@ -116,7 +115,7 @@ class Processor:
         self._broker, self._group, self._step, self._fields = broker, group, step, fields
         self._changelogs = Changelogs(broker, layout, disk)
         # A producer has one request at a time on its way to a broker, so updates would wait behind states.
-        self._state_producer = new_producer(broker)
+        self._state_producer = AIOKafkaProducer(**producer_settings(broker))
         self._state_publisher = Publisher(self._state_producer)
         self._from_latest = from_latest
         self._assigned: set[TopicPartition] | None = None

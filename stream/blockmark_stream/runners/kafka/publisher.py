@@ -15,9 +15,10 @@ Headers = list[tuple[str, bytes]] | None
 _MOST_BATCHES = 16
 
 
-def new_producer(broker: Broker) -> Any:
+def producer_settings(broker: Broker) -> dict[str, Any]:
+    """Idempotence keeps a stream's updates in order through retries."""
     ours = {"max_request_size": MAX_MESSAGE_BYTES, "max_batch_size": 1 << 18, "request_timeout_ms": 30_000}
-    return AIOKafkaProducer(**broker.settings(AIOKafkaProducer, **ours, enable_idempotence=True))
+    return dict(broker.settings(AIOKafkaProducer, **ours, enable_idempotence=True))
 
 
 class _Batch(NamedTuple):
